@@ -1,0 +1,1 @@
+"""What every layer needs from JAX: records, float64, the device and collectives."""

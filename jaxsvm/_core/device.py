@@ -1,0 +1,60 @@
+"""The sizes and loop forms that suit the device being compiled for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+class Device(NamedTuple):
+    is_cpu: bool
+    tile_rows: int
+    tile_columns: int
+    working_set: int
+    speed: float  # of kernel arithmetic, relative to two CPU cores
+
+
+_CPU = Device(is_cpu=True, tile_rows=1024, tile_columns=512, working_set=256, speed=1.0)
+_GPU = Device(is_cpu=False, tile_rows=65536, tile_columns=1024, working_set=1024, speed=30.0)
+
+
+def current_device() -> Device:
+    """The profile of the device being compiled for. Either profile is correct on any device."""
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    chosen = abstract or jax.config.jax_default_device or jax.default_backend()
+    return _CPU if getattr(chosen, "platform", chosen) == "cpu" else _GPU
+
+
+@functools.cache
+def default_memory() -> int:
+    """The default working-memory budget in MB: a quarter of an accelerator, or 1,000 on a CPU."""
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["bytes_limit"] // 2**22 if stats and "bytes_limit" in stats else 1000
+
+
+def bucket(size: int) -> int:
+    """Round a size up by at most a quarter, so that similar sizes share compiled code."""
+    step = max(64, 2 ** (size.bit_length() - 3))
+    return max(1, -(-size // step)) * step
+
+
+def as_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a loop of small operations as one native function on a CPU.
+
+    XLA otherwise dispatches each operation of each iteration, which costs ten times the arithmetic.
+    """
+    if not current_device().is_cpu:
+        return function(*args)
+    return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")
+
+
+def map_members(function: Callable[[Any], Any], members: Any, in_turn: bool = False) -> Any:
+    """Map over the leading axis: in turn on a CPU, where loops then end early, else side by side."""
+    if len(jax.tree.leaves(members)[0]) == 1:
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], members)))
+    if in_turn or current_device().is_cpu:
+        return lax.map(function, members)
+    return jax.vmap(function)(members)

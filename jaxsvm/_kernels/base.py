@@ -1,0 +1,245 @@
+"""The kernel base class, and kernels made of other kernels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm._core.record import Record, describe, is_traced
+
+_PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a generic block holds
+_FAST_FORMS = ("prepare", "block", "rounding", "entry_cost")
+
+
+class Kernel(Record):
+    """A kernel K(x, z): a pytree whose leaves are its hyperparameters.
+
+    Declare the fields, and write `__call__` for one pair of points. Fields annotated `int`, `str`,
+    `bool` or `Callable` are static. `positive` names the fields that tuning keeps above zero.
+
+    >>> class Cauchy(Kernel):
+    ...     gamma: float = 1.0
+    ...     positive = ("gamma",)
+    ...
+    ...     def __call__(self, x, z):
+    ...         return 1 / (1 + jnp.sum(self.gamma * (x - z) ** 2))
+    >>> 2 * Cauchy(0.5) + Cauchy()
+    2 * Cauchy(gamma=0.5) + Cauchy(gamma=1)
+    """
+
+    positive: ClassVar[tuple[str, ...]] = ()
+    needs_non_negative_features: ClassVar[bool] = False
+    __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__call__" in vars(cls):  # a parent's fast forms would compute the parent's formula
+            for name in _FAST_FORMS:
+                if name not in vars(cls):
+                    setattr(cls, name, getattr(Kernel, name))
+
+    def __post_init__(self) -> None:
+        for name in self._children:
+            vars(self)[name] = _as_float(getattr(self, name))
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        """K(x, z) for two vectors."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
+
+    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
+        """Turn float64 rows into what `block` takes: arrays with one entry per row."""
+        return X
+
+    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
+        """K between two sets of prepared rows. Unless `guarded`, large terms may cancel."""
+        rows = max(1, _PAIRWISE_ELEMENTS // max(1, right.size))
+        one_row = jax.checkpoint(lambda x: jax.vmap(lambda z: self(x, z))(right))
+        values = lax.map(one_row, left, batch_size=min(rows, len(left)))
+        if values.ndim != 2:
+            raise ValueError(
+                f"A kernel must return one number for two points, not shape {values.shape[2:]}. "
+                "Sum over the features."
+            )
+        return values.astype(left.dtype)
+
+    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
+        """Per row, an s² such that an entry's error is about ε·sᵢ·sⱼ; None if that is unknown.
+
+        `total(function, gamma, centred)` sums `function(feature, gamma)` over each row.
+        """
+        return None
+
+    def entry_cost(self, width: int) -> float:
+        """Roughly the nanoseconds per entry on a CPU, which steers what is stored."""
+        return 1.0 + 0.3 * width
+
+    def walk(self) -> Iterator["Kernel"]:
+        """This kernel and all the kernels inside it."""
+        yield self
+        for name in self._children:
+            for part in jax.tree.leaves(getattr(self, name), is_leaf=is_kernel):
+                if is_kernel(part):
+                    yield from part.walk()
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(self, as_kernel(other)) if callable(other) else NotImplemented
+
+    def __radd__(self, other: Any) -> "Kernel":
+        if isinstance(other, int) and other == 0:  # the start of `sum(kernels)`
+            return self
+        return Sum(as_kernel(other), self) if callable(other) else NotImplemented
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(self, as_kernel(other)) if callable(other) else Scaled(other, self)
+
+    __rmul__ = __mul__
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        (mine, my_tree), (theirs, their_tree) = jax.tree.flatten(self), jax.tree.flatten(other)
+        comparable = my_tree == their_tree and not is_traced((mine, theirs))  # type: ignore[operator]
+        return comparable and all(map(np.array_equal, mine, theirs))
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, Kernel)
+
+
+def _as_float(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and all(np.isscalar(v) for v in value):
+        value = np.asarray(value)
+    if isinstance(value, int | np.number):
+        return float(value)
+    if isinstance(value, np.ndarray | Array) and jnp.issubdtype(value.dtype, jnp.integer):
+        return value.astype(float)
+    return value
+
+
+class Function(Kernel):
+    """A plain function of two points, used as a kernel."""
+
+    function: Callable[[Array, Array], Array]
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.function(x, z)
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    """Accept a `Kernel`, or a plain function of two points."""
+    if is_kernel(kernel):
+        return kernel
+    if isinstance(kernel, type) or not callable(kernel):
+        raise ValueError(
+            f"kernel must be a kernel object such as RBF(gamma=0.5), or a function of two points; "
+            f"got {kernel!r}."
+        )
+    return Function(kernel)
+
+
+class Combination(Kernel):
+    """A function of the values of other kernels."""
+
+    @property
+    def parts(self) -> tuple[Kernel, ...]:
+        return tuple(filter(is_kernel, (getattr(self, name) for name in self._children)))
+
+    def combine(self, *values: Array) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.combine(*(part(x, z) for part in self.parts))
+
+    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
+        return [part.prepare(X, centre, dtype) for part in self.parts]
+
+    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
+        sides = zip(self.parts, left, right, strict=True)
+        return self.combine(*(part.block(a, b, guarded) for part, a, b in sides))
+
+    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
+        sizes = [part.rounding(total, guarded) for part in self.parts]
+        known = [size for size in sizes if size is not None]
+        return 2 * jnp.abs(self.combine(*known)) if len(known) == len(sizes) else None
+
+    def entry_cost(self, width: int) -> float:
+        return sum(part.entry_cost(width) for part in self.parts)
+
+
+class Sum(Combination):
+    """left(x, z) + right(x, z), written `left + right`."""
+
+    left: Kernel
+    right: Kernel
+
+    def combine(self, *values: Array) -> Array:
+        return values[0] + values[1]
+
+    def __repr__(self) -> str:
+        return f"{self.left!r} + {_bracketed(self.right)}"
+
+
+class Product(Combination):
+    """left(x, z) · right(x, z), written `left * right`."""
+
+    left: Kernel
+    right: Kernel
+
+    def combine(self, *values: Array) -> Array:
+        return values[0] * values[1]
+
+    def __repr__(self) -> str:
+        return f"{_bracketed(self.left)} * {_bracketed(self.right)}"
+
+
+class Scaled(Combination):
+    """scale · kernel(x, z), written `scale * kernel`."""
+
+    scale: Any
+    kernel: Kernel
+    positive = ("scale",)
+
+    def combine(self, *values: Array) -> Array:
+        if jnp.ndim(self.scale):
+            raise ValueError(
+                f"A kernel's multiplier must be a scalar, not shape {jnp.shape(self.scale)}. "
+                "Use jax.vmap over stacked kernels."
+            )
+        return jnp.asarray(self.scale, jnp.result_type(values[0], 1.0)) * values[0]
+
+    def __repr__(self) -> str:
+        return f"{describe(self.scale)} * {_bracketed(self.kernel)}"
+
+
+def _bracketed(kernel: Kernel) -> str:
+    return f"({kernel!r})" if isinstance(kernel, Sum) else repr(kernel)
+
+
+def stack(kernels: Sequence[Kernel]) -> Kernel:
+    """Join kernels of one structure along a new first axis, ready for `jax.vmap`.
+
+    >>> from jaxsvm import RBF
+    >>> stack([RBF(0.5), RBF(2.0)])
+    RBF(gamma=[0.5, 2])
+    """
+    kernels = [as_kernel(kernel) for kernel in kernels]
+    if not kernels:
+        raise ValueError("stack needs at least one kernel.")
+    forms = [(jax.tree.structure(k), [jnp.shape(x) for x in jax.tree.leaves(k)]) for k in kernels]
+    for position, form in enumerate(forms):
+        if form != forms[0]:
+            raise ValueError(
+                f"Kernels 0 and {position} differ in structure: {kernels[0]!r} and "
+                f"{kernels[position]!r}. Stacked kernels must share their classes, degrees and "
+                "parameter shapes. To fit mixed families, pass the list itself to a fit function."
+            )
+    return jax.tree.map(lambda *leaves: jnp.stack([jnp.asarray(x) for x in leaves]), *kernels)

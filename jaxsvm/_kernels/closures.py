@@ -1,0 +1,67 @@
+"""Turn what a plain function closes over into leaves, so that it can be differentiated."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm._kernels.base import Function, Kernel, as_kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class _Formula:
+    """A traced function. Equal code compares equal, so a new closure reuses compiled programs."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    dtypes: tuple[Any, ...]
+    name: str
+    digest: str = ""
+
+    def __call__(self, constants: list[Array], x: Array, z: Array) -> Array:
+        with jax.enable_x64():
+            constants = list(map(jnp.asarray, constants, self.dtypes))
+            points = jnp.asarray(x, jnp.float64), jnp.asarray(z, jnp.float64)
+            value = jax.core.eval_jaxpr(self.jaxpr, constants, *points)[0]
+            return value.astype(jnp.result_type(x, 1.0))
+
+
+class Closure(Kernel):
+    """A plain function, with the arrays that it closed over as its leaves."""
+
+    formula: Callable[..., Array]
+    constants: Any
+
+    def __post_init__(self) -> None:
+        """Constants keep their types: some may be indices."""
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.formula(self.constants, x, z)
+
+    def __repr__(self) -> str:
+        return getattr(self.formula, "name", "function")
+
+
+def close_over(kernel: Any, width: int) -> Kernel:
+    """Return the kernel with every plain function in it traced for points of `width` features."""
+
+    def is_function(node: Any) -> bool:
+        return isinstance(node, Function)
+
+    def close(node: Any) -> Any:
+        if not is_function(node):
+            return node
+        with jax.enable_x64():
+            point = jax.ShapeDtypeStruct((width,), jnp.float64)
+            traced = jax.make_jaxpr(lambda x, z: jnp.asarray(node(x, z)))(point, point)
+            shapes = [jax.ShapeDtypeStruct(jnp.shape(c), c.dtype) for c in traced.consts]
+            formula = _Formula(traced.jaxpr, tuple(s.dtype for s in shapes), repr(node))
+            # Unlike a printed jaxpr, the lowered text holds the constants of nested calls too.
+            code = jax.jit(lambda *a: formula(*a)).lower(shapes, point, point).as_text()
+        digest = hashlib.sha256(code.encode()).hexdigest()
+        return Closure(dataclasses.replace(formula, digest=digest), list(traced.consts))
+
+    return jax.tree.map(close, as_kernel(kernel), is_leaf=is_function)
