@@ -1,0 +1,1 @@
+"""Kernel blocks and kernel-times-vector products, in bounded memory."""

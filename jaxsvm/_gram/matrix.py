@@ -1,0 +1,156 @@
+"""The Gram matrix of the training rows as a solver sees it: stored, or computed tile by tile."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm._core.device import as_one_kernel, current_device
+from jaxsvm._core.record import Record
+from jaxsvm._core.shards import Shards
+from jaxsvm._gram import rows as ops
+from jaxsvm._gram.rows import Rows, take, where_true
+from jaxsvm._kernels.base import Kernel
+
+_STORED_ROWS_PER_STEP = 8
+
+
+class Stored(Record):
+    """A symmetric matrix in memory."""
+
+    values: Array
+
+    def part(self, index: Array) -> "Stored":
+        """The matrix of the given rows."""
+        return Stored(self.values.at[index[:, None], index].get(mode="clip"))
+
+    def dense(self) -> Array:
+        return self.values
+
+    def multiply(self, columns: Array, weights: Array, wanted: Array | None = None) -> Array:
+        """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0."""
+        size = len(self.values)
+        if not current_device().is_cpu and 2 * len(columns) > size:
+            return self.multiply_all(jnp.zeros(size).at[columns].add(weights))
+        if not current_device().is_cpu:
+            rows = take(self.values, columns)
+            return jnp.matmul(weights.astype(rows.dtype), rows, precision="highest").astype(float)
+
+        def add_rows(values: Array, columns: Array, weights: Array, count: Array) -> Array:
+            def step(i: Array, total: Array) -> Array:
+                places = [i * _STORED_ROWS_PER_STEP + k for k in range(_STORED_ROWS_PER_STEP)]
+                return total + sum(weights[k] * values[columns[k]] for k in places)
+
+            return lax.fori_loop(0, -(-count // _STORED_ROWS_PER_STEP), step, jnp.zeros(size))
+
+        columns, weights, count = _compact(columns, weights, _STORED_ROWS_PER_STEP)
+        return as_one_kernel(
+            add_rows, self.values, columns, weights.astype(self.values.dtype), count
+        )
+
+    def multiply_all(self, weights: Array) -> Array:
+        """K @ weights in float64."""
+        weights = weights.astype(self.values.dtype)
+        return jnp.matmul(self.values, weights, precision="highest").astype(float)
+
+
+class Computed(Record):
+    """The matrix of `rows[index]`, of which the first `count` matter. Memory is linear in n."""
+
+    kernel: Kernel
+    rows: Rows
+    centre: Array | None  # None once the rows are prepared
+    index: Array | None
+    count: Any
+    dtype: str
+    shards: Shards
+
+    @property
+    def size(self) -> int:
+        return ops.count_rows(self.rows) if self.index is None else len(self.index)
+
+    @property
+    def _guarded(self) -> bool:
+        # Float32 work is checked afterwards; float64 work is what checks it.
+        return self.dtype == "float64"
+
+    def _prepared(self, rows: Rows) -> Rows:
+        if self.centre is None:
+            return rows
+        return ops.prepare(self.kernel, rows, self.centre, self.dtype)
+
+    def _take(self, index: Array) -> Rows:
+        index = index if self.index is None else take(self.index, index)
+        return self._prepared(ops.take_rows(self.rows, index))
+
+    def part(self, index: Array) -> "Computed":
+        """The matrix of the given rows, gathered from every shard and prepared once."""
+        rows = self.shards.gather(self._take(index))
+        count = ops.count_rows(rows)
+        return Computed(self.kernel, rows, None, None, count, self.dtype, Shards())
+
+    def dense(self) -> Array:
+        whole = self if self.centre is None else self.part(jnp.arange(self.size))
+        return ops.block(self.kernel, whole.rows, whole.rows, self._guarded).astype(self.dtype)
+
+    def multiply(self, columns: Array, weights: Array, wanted: Array | None = None) -> Array:
+        """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0.
+
+        Rows outside the mask `wanted` may be left at 0.
+        """
+        height, width = self._tile_shape(len(columns))
+        columns, weights, count = _compact(columns, weights, width)
+        order, n_rows = (None, self.count) if wanted is None else where_true(wanted)
+
+        def add_columns(j: Array, total: Array) -> Array:
+            right, scale = self.shards.gather(
+                (
+                    self._take(lax.dynamic_slice_in_dim(columns, j * width, width)),
+                    lax.dynamic_slice_in_dim(weights, j * width, width),
+                )
+            )
+
+            def add_tile(i: Array, total: Array) -> Array:
+                # The last tile overlaps the one before it, so that no row is padding.
+                start = jnp.minimum(i * height, self.size - height)
+                places = start + jnp.arange(height, dtype=jnp.int32)
+                if order is None and self.index is None:
+                    left = self._prepared(
+                        ops.map_rows(lambda x: lax.dynamic_slice_in_dim(x, start, height), self.rows)
+                    )
+                else:
+                    left = self._take(places if order is None else take(order, places))
+                tile = ops.block_product(self.kernel, left, right, scale, self._guarded)
+                before = lax.dynamic_slice_in_dim(total, start, height)
+                after = before + jnp.where(places >= i * height, tile, 0)
+                return lax.dynamic_update_slice_in_dim(total, after, start, 0)
+
+            return lax.fori_loop(0, -(-n_rows // height), add_tile, total)
+
+        n_tiles = self.shards.max(-(-count // width))
+        total = lax.fori_loop(0, n_tiles, add_columns, jnp.zeros(self.size))
+        return total if order is None else total.at[order].set(total, unique_indices=True)
+
+    def multiply_all(self, weights: Array) -> Array:
+        """K @ weights in float64."""
+        return self.multiply(jnp.arange(self.size, dtype=jnp.int32), weights)
+
+    def _tile_shape(self, n_columns: int) -> tuple[int, int]:
+        device = current_device()
+        # A working set changes about half its coefficients, so its tiles are narrower and taller.
+        width = min(device.tile_columns // self.shards.count, max(n_columns // 2, 1))
+        tallest = device.tile_rows * max(1, min(4, device.tile_columns // width))
+        if ops.is_sparse(self.rows):
+            tallest *= 8  # each tile expands its columns again
+        return -(-self.size // -(-self.size // tallest)), max(1, width)
+
+
+Matrix = Stored | Computed
+
+
+def _compact(columns: Array, weights: Array, multiple: int) -> tuple[Array, Array, Array]:
+    """Put the weights that are not 0 first, and pad with zero weights on the first column."""
+    order, count = where_true(weights != 0)
+    padding = 0, -len(order) % multiple
+    weights, columns = jnp.pad(take(weights, order), padding), jnp.pad(take(columns, order), padding)
+    return jnp.where(weights != 0, columns, columns[0]), weights, count

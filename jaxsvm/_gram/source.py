@@ -1,0 +1,51 @@
+"""A kernel with its training rows: what any number of problems on those rows can share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm._core.record import Record
+from jaxsvm._core.shards import Shards
+from jaxsvm._gram import rows as ops
+from jaxsvm._gram.matrix import Computed, Matrix, Stored
+from jaxsvm._gram.rows import Rows
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.builtin import Precomputed
+
+
+class Source(Record):
+    kernel: Kernel
+    rows: Rows
+    centre: Array
+    scale32: Array | None  # see `error_scale`
+    scale64: Array | None
+    stored: Array | None  # the float32 Gram matrix, where keeping it pays
+    shards: Shards
+
+    @classmethod
+    def create(cls, kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards) -> "Source":
+        """`used` masks the rows that count for centring."""
+        if ops.is_sparse(rows) or isinstance(kernel, Precomputed):
+            centre = jnp.zeros(())
+        else:
+            total = jnp.matmul(used.astype(float), rows, precision="highest")
+            centre = shards.sum(total) / jnp.maximum(shards.sum(used.sum()), 1)
+        scales = (ops.error_scale(kernel, rows, centre, guarded) for guarded in (False, True))
+        source = cls(kernel, rows, centre, next(scales), next(scales), None, shards)
+        if store and not isinstance(kernel, Precomputed):
+            return source.replace(stored=source.matrix(None, len(rows), "float32").dense())
+        return source
+
+    def matrix(self, index: Array | None, count: Any, dtype: str) -> Matrix:
+        """The Gram matrix of `rows[index]`, of which the first `count` matter."""
+        values = self.stored if dtype == "float32" else None
+        values = self.rows if isinstance(self.kernel, Precomputed) else values
+        if values is None:
+            return Computed(self.kernel, self.rows, self.centre, index, count, dtype, self.shards)
+        return Stored(values) if index is None else Stored(values).part(index)
+
+    @property
+    def entry_cost(self) -> float:
+        """Roughly the nanoseconds that a CPU takes to compute one float32 entry."""
+        return ops.entry_cost(self.kernel, self.rows)

@@ -1,0 +1,1 @@
+"""Solvers of the dual. They know nothing of labels or derivatives."""

@@ -1,0 +1,79 @@
+"""Take a batch of problems on one source through their phases.
+
+With concrete arguments the host calls one compiled phase at a time, in slices of bounded work. So
+only the phases that are needed get compiled, Ctrl-C works, and progress can be shown. Under a
+transformation the same phases run inside one `while_loop`.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm._core.device import current_device, map_members
+from jaxsvm._core.record import is_traced
+from jaxsvm._gram.source import Source
+from jaxsvm._solvers.phases import Phase, Problem, State, advance
+from jaxsvm._solvers.settings import Solver
+
+Progress = Callable[[State], None]
+_SLICE = 5e8  # nanoseconds of modelled work
+
+
+def drive(
+    source: Source, problems: Problem, solver: Solver, states: State, progress: Progress | None
+) -> State:
+    """Advance every state until it is done. `problems` and `states` have a leading batch axis."""
+    if is_traced(states):
+        return map_members(lambda member: _finish(source, solver, *member), (problems, states))
+    while (phase := Phase(np.asarray(states.phase).min())) != Phase.DONE:
+        states = _advance_slice(phase, source, problems, solver, states)
+        if progress is not None:
+            progress(states)
+    return states
+
+
+def _finish(source: Source, solver: Solver, problem: Problem, state: State) -> State:
+    def visit_phases(state: State) -> State:
+        for phase in list(Phase)[:-1]:
+            state = _advance_if(state.phase == phase, phase, source, problem, solver, state, jnp.inf)
+        return state
+
+    return lax.while_loop(lambda state: state.phase != Phase.DONE, visit_phases, state)
+
+
+def _advance_if(
+    condition: Array,
+    phase: Phase,
+    source: Source,
+    problem: Problem,
+    solver: Solver,
+    state: State,
+    work_limit: Array | float,
+) -> State:
+    # A loop of at most one pass: unlike `cond`, it is skipped under `vmap` if no member needs it.
+    def once(carry: tuple[Array, State]) -> tuple[Array, State]:
+        return jnp.array(False), advance(phase, source, problem, solver, carry[1], work_limit)
+
+    return lax.while_loop(lambda carry: carry[0], once, (condition, state))[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _advance_slice(
+    phase: Phase, source: Source, problems: Problem, solver: Solver, states: State
+) -> State:
+    device, n_members = current_device(), len(states.phase)
+    budget = jnp.asarray(_SLICE * device.speed)
+
+    def member(budget: Array, both: tuple[Problem, State]) -> tuple[Array, State]:
+        problem, before = both
+        is_due = (before.phase == phase) & (budget > 0)
+        after = _advance_if(is_due, phase, source, problem, solver, before, before.work + budget)
+        return budget - (after.work - before.work), after
+
+    if device.is_cpu and n_members > 1:
+        return lax.scan(member, budget, (problems, states))[1]
+    return map_members(lambda both: member(budget / n_members, both)[1], (problems, states))
