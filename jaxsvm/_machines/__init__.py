@@ -1,0 +1,1 @@
+"""The five formulations as adapters onto the dual, multiclass, and the fitted model."""

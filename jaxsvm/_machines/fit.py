@@ -1,0 +1,193 @@
+"""The pure fit functions.
+
+Each composes with `jit`, `vmap` and `grad`. `sample_weight` multiplies a row's bound, and 0 removes
+the row. `init` is an earlier model of the same rows to start from. A list of kernels gives a list of
+models. Bad values raise `ValueError` or, when they are traced, give NaN and a status.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsvm._core.device import bucket
+from jaxsvm._core.float64 import carry, rounded
+from jaxsvm._core.record import is_traced
+from jaxsvm._core.shards import RowSharding
+from jaxsvm._gram import inputs
+from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._machines import formulations
+from jaxsvm._machines.arguments import failure_message, gather_training, padded
+from jaxsvm._machines.formulations import Formulation
+from jaxsvm._machines.model import Model
+from jaxsvm._machines.training import train
+from jaxsvm._solvers.settings import SMO, Solver
+from jaxsvm._status import Status, is_failure
+
+
+def fit_svc(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    C: Any = 1.0,
+    *,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit a C-SVC: minimise ½‖w‖² + C Σ max(0, 1 − yᵢ f(xᵢ)), for labels −1 and +1.
+
+    C = inf is the hard margin.
+
+    >>> from jaxsvm import RBF
+    >>> fit_svc(RBF(0.5), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10).predict([[4.0]]).tolist()
+    [1.0]
+    """
+    return fit(formulations.CSVC(C), kernel, X, y, sample_weight, solver, init)
+
+
+def fit_nu_svc(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    nu: Any = 0.5,
+    *,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit a ν-SVC: minimise ½‖w‖² − νρ + mean max(0, ρ − yᵢ f(xᵢ)), then divide f by ρ.
+
+    At most ν of the total weight lies inside the margin, and at least ν is support.
+    """
+    return fit(formulations.NuSVC(nu), kernel, X, y, sample_weight, solver, init)
+
+
+def fit_svr(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    C: Any = 1.0,
+    epsilon: Any = 0.1,
+    *,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit an ε-SVR: minimise ½‖w‖² + C Σ max(0, |yᵢ − f(xᵢ)| − ε)."""
+    return fit(formulations.SVR(C, epsilon), kernel, X, y, sample_weight, solver, init)
+
+
+def fit_nu_svr(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    C: Any = 1.0,
+    nu: Any = 0.5,
+    *,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit a ν-SVR: minimise ½‖w‖² + C Σ (νε + max(0, |yᵢ − f(xᵢ)| − ε)) over ε too."""
+    return fit(formulations.NuSVR(C, nu), kernel, X, y, sample_weight, solver, init)
+
+
+def fit_one_class(
+    kernel: Any,
+    X: Any,
+    nu: Any = 0.5,
+    *,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit a one-class SVM: minimise ½‖w‖² + Σ (max(0, ρ − w·φ(xᵢ)) − νρ).
+
+    `predict` gives +1 for inliers, where f(z) = w·φ(z) − ρ is positive.
+    """
+    y = np.zeros(np.shape(X)[:1])
+    return fit(formulations.OneClass(nu), kernel, X, y, sample_weight, solver, init)
+
+
+def fit_multiclass(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    C: Any = 1.0,
+    *,
+    nu: Any = None,
+    n_classes: int | None = None,
+    sample_weight: Any = None,
+    solver: Solver | None = None,
+    init: Model | None = None,
+) -> Any:
+    """Fit one C-SVC, or ν-SVC if `nu` is given, per pair of the labels 0 … n_classes − 1.
+
+    `n_classes` is needed only when y is traced.
+
+    >>> from jaxsvm import RBF
+    >>> fit_multiclass(RBF(), [[0.0], [1.0], [2.0]], [0, 1, 2]).predict([[1.9]]).tolist()
+    [2]
+    """
+    if n_classes is None and is_traced(y):
+        raise ValueError("y is traced, so fit_multiclass needs n_classes.")
+    if n_classes is None:
+        labels = np.asarray(inputs.as_floats(y, "y"))
+        n_classes = int(np.max(labels, where=np.isfinite(labels), initial=1)) + 1
+        if n_classes > max(labels.size, 2):
+            raise ValueError(Status.INVALID_Y.message)
+    if n_classes < 2:
+        raise ValueError(f"n_classes must be at least 2; got {n_classes}.")
+    formulation = formulations.CSVC(C) if nu is None else formulations.NuSVC(nu)
+    return fit(formulation, kernel, X, y, sample_weight, solver, init, n_classes)
+
+
+def fit(
+    formulation: Formulation,
+    kernel: Any,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    solver: Solver | None,
+    init: Any,
+    n_classes: int | None = None,
+) -> Any:
+    if isinstance(kernel, list | tuple):
+        inits = init if isinstance(init, list | tuple) else [init] * len(kernel)
+        return [
+            fit(formulation, member, X, y, sample_weight, solver, start, n_classes)
+            for member, start in zip(kernel, inits, strict=True)
+        ]
+    solver = SMO() if solver is None else solver
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be SMO(...) or ProjectedGradient(...); got {solver!r}.")
+    if not (init is None or isinstance(init, Model)):
+        raise ValueError(f"init must be a model that a fit function returned; got {init!r}.")
+    start = None if init is None else (init.formulation, init.exact_coef)
+    training = gather_training(formulation, kernel, X, y, sample_weight, start, n_classes)
+    n, width = training.rows.shape
+
+    # Under a transformation the caller compiles per shape anyway.
+    if is_traced(training) or RowSharding.of(training.rows, 0).axes:
+        trained = train(training, solver)
+    else:
+        trained = train(padded(training, bucket(n)), solver)
+        coef, order = jax.tree.map(lambda x: x[..., :n], (trained.coef, trained.support.order))
+        trained = trained.replace(coef=coef, support=trained.support.replace(order=order))
+    info = rounded(trained.info)
+    if not is_traced((info.status, training.rows)) and is_failure(status := int(info.status)):
+        raise ValueError(failure_message(Status(status), training))
+
+    rows = np.arange(n) if isinstance(training.kernel, Precomputed) else training.rows
+    # A copy, so that the model outlives changes to the caller's NumPy arrays.
+    rows = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else _on_device(x), rows)
+    return Model(
+        training.kernel, training.formulation, rows, trained.coef, trained.intercept,
+        trained.support, info, width, n_classes,
+    )  # fmt: skip
+
+
+def _on_device(array: np.ndarray) -> Any:
+    return jax.tree.map(jnp.array, carry(array))

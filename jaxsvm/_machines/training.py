@@ -1,0 +1,172 @@
+"""From checked arrays to a model's arrays: build the tasks, solve them, and attach derivatives."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm._core.device import map_members
+from jaxsvm._core.float64 import in_float64
+from jaxsvm._core.record import Record, is_traced
+from jaxsvm._core.shards import RowSharding, Shards
+from jaxsvm._free_system import largest_system
+from jaxsvm._gram import inputs
+from jaxsvm._gram.expansion import Support
+from jaxsvm._gram.rows import Rows
+from jaxsvm._gram.source import Source
+from jaxsvm._implicit import Solution, with_derivative
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._machines import multiclass
+from jaxsvm._machines.formulations import Formulation, class_weights
+from jaxsvm._machines.tasks import Info, Outcome, Task, begin_tasks, conclude_tasks, outcome_of
+from jaxsvm._solvers.driver import Progress, drive
+from jaxsvm._solvers.phases import Problem, State
+from jaxsvm._solvers.settings import Solver
+from jaxsvm._status import Status, first_that_holds
+
+
+class Training(Record):
+    """Everything that a model is a function of."""
+
+    kernel: Kernel
+    rows: Rows
+    y: Any
+    weight: Any
+    formulation: Formulation
+    start: tuple[Formulation, Any] | None  # an earlier fit and its coef
+    n_classes: int | None  # None unless one-versus-one
+    pair_size: int  # the most rows that a pair of classes has
+
+    def tasks(self) -> Task:
+        if not self.n_classes:
+            task = Task(self.formulation, self.y, self.weight, start=self.start)
+            return jax.tree.map(lambda x: x[None], task)
+        size, labels = min(self.pair_size, len(self.y)), self.y.astype(jnp.int32)
+        return multiclass.pair_tasks(
+            self.formulation, labels, self.weight, self.start, self.n_classes, size
+        )
+
+    def join(self, tasks: Task, outcomes: Outcome, shards: Shards) -> tuple[Array, Array, Info]:
+        if not self.n_classes:
+            return jax.tree.map(lambda x: x[0], (outcomes.coef, outcomes.intercept, outcomes.info))
+        sides = jax.vmap(lambda y, w: class_weights(y, w, shards))(tasks.y, tasks.weight)
+        return multiclass.join_pairs(tasks, outcomes, sides, self.n_classes, len(self.y))
+
+
+class Trained(Record):
+    coef: Any
+    intercept: Any
+    info: Info
+    support: Support
+
+
+def train(training: Training, solver: Solver, progress: Progress | None = None) -> Trained:
+    """Fit, under any transformation. Faults in the values come back as a status."""
+    sharding = RowSharding.of(training.rows, 0)
+    if sharding.axes:
+        return in_float64(_solve_sharded, training, solver, sharding=sharding)
+    fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, (training, solver))
+    trained, solutions = in_float64(_solve, *fixed, drives_itself=True, progress=progress)
+    if not is_traced(training.replace(start=None)):
+        return trained
+    coef, intercept, objective = in_float64(
+        _differentiable,
+        training.replace(start=None),
+        solutions,
+        in_turn=True,  # side by side, every size of linear system would be solved
+        capacity=largest_system(solver.memory),
+    )
+    return Trained(coef, intercept, trained.info.replace(objective=objective), trained.support)
+
+
+def open_source(
+    kernel: Kernel, rows: Rows, weight: Array, store: bool, shards: Shards
+) -> tuple[Source, Array]:
+    """The source for tasks on these rows, and the status of its values."""
+    n_invalid = shards.sum(jnp.sum(~((weight >= 0) & jnp.isfinite(weight))))
+    status = first_that_holds(
+        (~inputs.is_valid_kernel(kernel), Status.INVALID_KERNEL),
+        ((n_invalid > 0) | (shards.sum(weight.sum()) == 0), Status.INVALID_WEIGHT),
+        otherwise=shards.max(inputs.rows_status(kernel, rows)),
+    )
+    return Source.create(kernel, rows, weight > 0, store, shards), status
+
+
+def _solve(
+    training: Training,
+    solver: Solver,
+    progress: Progress | None = None,
+    shards: Shards = Shards(),  # noqa: B008
+) -> tuple[Trained, Solution]:
+    source, tasks, problems, states = _begin(training, solver, shards)
+    source = source.replace(rows=training.rows)
+    states = drive(source, problems, solver, states, progress)
+    return _conclude(training.replace(rows=None, kernel=None), tasks, problems, states)
+
+
+@jax.jit
+def _begin(training: Training, solver: Solver, shards: Shards) -> tuple[Source, Task, Problem, State]:
+    kernel, rows, y, tasks = training.kernel, training.rows, training.y, training.tasks()
+    n_problems = len(tasks.y) * (tasks.y.shape[1] / len(y)) ** 2
+    store = not shards.axes and solver.stores_matrix(kernel, rows, n_problems)
+    source, status = open_source(kernel, rows, training.weight, store, shards)
+    if training.n_classes:
+        is_label = (y == jnp.round(y)) & (y >= 0) & (y < training.n_classes)
+        status = jnp.where(shards.sum(jnp.sum(~is_label)) > 0, Status.INVALID_Y, status)
+    # Returning the rows would copy them.
+    return source.replace(rows=None), tasks, *begin_tasks(source, tasks, solver, status)
+
+
+@jax.jit
+def _conclude(
+    training: Training, tasks: Task, problems: Problem, states: State
+) -> tuple[Trained, Solution]:
+    solutions, outcomes = conclude_tasks(tasks, problems, states)
+    coef, intercept, info = training.join(tasks, outcomes, problems.dual.shards)
+    if training.n_classes:
+        labels = training.y.astype(jnp.int32)
+        support = Support.of(jnp.any(jnp.abs(coef) > 0, axis=0), labels, training.n_classes)
+    else:
+        support = Support.of(jnp.abs(coef) > 0)
+    return Trained(coef, intercept, info, support), solutions
+
+
+def _differentiable(training: Training, solutions: Solution, capacity: int) -> tuple[Array, ...]:
+    def one(member: tuple[Task, Solution]) -> Outcome:
+        task, solution = member
+        dual = task.dual(Shards())
+        solution = with_derivative(training.kernel, training.rows, task.index, dual, solution, capacity)
+        return outcome_of(task.formulation, dual, solution)
+
+    tasks = training.tasks()
+    # Without the checkpoint, reverse mode would keep every pair's copy of its rows.
+    outcomes = map_members(jax.checkpoint(one), (tasks, solutions), in_turn=True)
+    coef, intercept, info = training.join(tasks, outcomes, Shards())
+    return coef, intercept, info.objective
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _solve_on_shards(training: Training, solver: Solver, sharding: RowSharding) -> Trained:
+    rows, whole, coef = sharding.along(0), sharding.whole, sharding.along(bool(training.n_classes))
+    start = None if training.start is None else (whole, coef)
+    specs = training.replace(
+        kernel=whole, rows=rows, y=rows, weight=rows, formulation=whole, start=start
+    )
+    return sharding.run(
+        lambda training, solver: _solve(training, solver, shards=sharding.shards)[0],
+        (specs, whole),
+        Trained(coef, whole, whole, rows),  # type: ignore[arg-type]
+    )(training, solver)
+
+
+@_solve_on_shards.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise NotImplementedError(
+        "A fit on sharded rows has no derivative. Put X on one device, or replicate it."
+    )
+
+
+def _solve_sharded(training: Training, solver: Solver, sharding: RowSharding) -> Trained:
+    return _solve_on_shards(training, solver, sharding)
