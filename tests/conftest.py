@@ -1,0 +1,25 @@
+"""Shared set-up. Being here also puts `reference` on the path of every test folder."""
+
+import jax
+import pytest
+
+
+@pytest.fixture
+def x64():
+    """Turn JAX's 64-bit flag on for one test."""
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that JAX lowers during the test."""
+    names = []
+
+    def record(event, duration, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
