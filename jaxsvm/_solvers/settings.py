@@ -6,15 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm._core.device import default_memory
+from jaxsvm._core.device import current_device, default_memory
 from jaxsvm._core.record import Record, is_traced
 from jaxsvm._dual import Dual
 from jaxsvm._gram.matrix import Matrix
 from jaxsvm._gram.rows import Rows, entry_cost
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._solvers import gradient, smo
+from jaxsvm._solvers.portable import solve_portable
 from jaxsvm._solvers.steps import solve_on_cpu
 from jaxsvm._solvers.working_set import Move
+
+_INNER_LOOPS = ("auto", "plain", "portable", "fused")
 
 
 class Solver(Record):
@@ -71,9 +74,29 @@ class SMO(Solver):
     `tol` is the KKT gap to stop at. `max_iter` bounds the two-variable steps; the default is 2,000
     per variable and at least 20 million. `cache_size` is the working-memory budget in MB.
 
-    >>> SMO(tol=1e-6).tol
+    `inner_loop` is how a working set is solved: "plain" is the loop for a CPU, "portable" suits any
+    GPU, and "fused" is one kernel for an NVIDIA Hopper card or newer. "auto" is "plain" on a CPU
+    and "portable" elsewhere. All three run on a CPU.
+
+    >>> SMO(tol=1e-6, inner_loop="fused").tol
     1e-06
     """
+
+    inner_loop: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inner_loop not in _INNER_LOOPS:
+            raise ValueError(f"inner_loop must be one of {_INNER_LOOPS}; got {self.inner_loop!r}.")
+
+    def _block_solver(self) -> smo.BlockSolver:
+        if self.inner_loop == "fused":
+            from jaxsvm._solvers.fused import solve_fused  # Pallas is slow to import
+
+            return solve_fused
+        if self.inner_loop == "auto":
+            return solve_on_cpu if current_device().is_cpu else solve_portable
+        return solve_on_cpu if self.inner_loop == "plain" else solve_portable
 
     def stores_matrix(self, kernel: Kernel, rows: Rows, n_problems: float) -> bool:
         # A fit computes about as many entries as the matrix has, and storing one costs 1 ns.
@@ -89,7 +112,7 @@ class SMO(Solver):
     def one_round(
         self, dtype: str, matrix: Matrix, dual: Dual, move: Move, tolerance: Array, max_steps: Array
     ) -> Move:
-        return smo.smo_round(solve_on_cpu, dtype, matrix, dual, move, tolerance, max_steps)
+        return smo.smo_round(self._block_solver(), dtype, matrix, dual, move, tolerance, max_steps)
 
 
 class ProjectedGradient(Solver):

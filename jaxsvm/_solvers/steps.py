@@ -135,5 +135,17 @@ INDEXED = Lanes(
 )
 
 
+def _places(values: Array) -> Array:
+    return lax.broadcasted_iota(jnp.int32, values.shape, 0)
+
+
+# A GPU's registers cannot be indexed, so a place is a mask.
+MASKED = Lanes(
+    get=lambda values, place: jnp.where(_places(values) == place, values, 0).sum(),
+    put=lambda values, place, value: jnp.where(_places(values) == place, value, values),
+    argmax=lambda values: jnp.where(values == values.max(), _places(values), 0).max(),
+)
+
+
 def solve_on_cpu(matrix: Array, block: Block) -> tuple[Array, Array]:
     return as_one_kernel(lambda K, b: run_steps(INDEXED, lambda i: _get(K, i), b), matrix, block)
