@@ -1,0 +1,1 @@
+"""Searches over hyperparameters, with scikit-learn's conventions."""
