@@ -1,0 +1,122 @@
+"""Decision values from the support vectors alone, through a few compiled shapes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse as sp
+
+from jaxsvm._core.device import bucket, current_device, default_memory
+from jaxsvm._estimators import layout
+from jaxsvm._gram import inputs
+from jaxsvm._gram.expansion import Support
+from jaxsvm._gram.sparse import SparseRows
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._kernels.closures import close_over
+from jaxsvm._machines.arguments import pad_rows
+from jaxsvm._machines.model import Model
+from jaxsvm._machines.tasks import Info
+from jaxsvm._status import Status
+
+_FEWEST_SUPPORT_ROWS = 4096  # spare ones are skipped, so they cost only memory
+_HEIGHTS = (1, 16, 128, 1024, 8192, 65536)
+_CHUNK_ELEMENTS = 2**24
+
+
+class Predictor:
+    """A fitted estimator's arrays on the device. Build and use it inside `float64_on(devices)`."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        support_vectors: Any,
+        dual_coef: np.ndarray,
+        intercept: np.ndarray,
+        n_support: np.ndarray,
+        n_train: int,
+        devices: layout.Devices,
+    ) -> None:
+        """For a precomputed kernel, queries have one column per support vector."""
+        count = dual_coef.shape[1]
+        size = max(_FEWEST_SUPPORT_ROWS, 2 ** (count - 1).bit_length())
+        size = min(size, bucket(max(n_train, count)))
+        rows: Any = layout.densified_if_faster(support_vectors, default_memory())
+        self.is_sparse = sp.issparse(rows)
+        if isinstance(kernel, Precomputed):
+            rows, self.width = np.arange(size), size
+        elif self.is_sparse:
+            rows, self.width = _sparse_rows(rows, size), rows.shape[1]
+        else:
+            self.width = layout.shared_width(kernel, size, rows.shape[1])
+            rows = layout.enlarged(rows, size, self.width)
+
+        coef = layout.enlarged(dual_coef, len(dual_coef), size)
+        n_classes = len(n_support) if len(n_support) > 2 else None
+        if n_classes is None:
+            coef, intercept, n_support = coef[0], intercept[0], np.array([count])
+        support = Support(np.arange(size, dtype=np.int32), n_support.astype(np.int32))
+        kernel, info = close_over(kernel, self.width), Info(np.int32(0), None, None, None)
+        unused: Any = None
+        model = Model(kernel, unused, rows, coef, intercept, support, info, self.width, n_classes)
+        self.devices = devices if layout.is_shared(devices) and not self.is_sparse else None
+        self.model = layout.replicated(model, devices) if self.devices else jax.device_put(model)
+
+        tallest = current_device().tile_rows * 8
+        if not self.is_sparse:
+            tallest = min(current_device().tile_rows, max(1, _CHUNK_ELEMENTS // self.width))
+        self.heights = [height for height in _HEIGHTS if height <= tallest]
+
+    def values(self, X: Any) -> Iterator[np.ndarray]:
+        """The decision values of checked rows, a chunk at a time."""
+        n, n_devices = X.shape[0], len(self.devices or [None])
+        # Up to three chunks of one height cost less than one of the next.
+        fitting = (h for h in self.heights if n <= n_devices * (3 * h if h > 1 else 1))
+        height = n_devices * next(fitting, self.heights[-1])
+        for start in range(0, n, height):
+            yield self._evaluate(X if n <= height else X[start : start + height], height)
+
+    def _evaluate(self, X: Any, height: int) -> np.ndarray:
+        if self.is_sparse:
+            queries = _sparse_rows(sp.csr_array(X), height)
+        else:
+            queries = layout.enlarged(X.toarray() if sp.issparse(X) else X, height, self.width)
+        if self.devices:
+            results = self.model.evaluate(layout.split_rows(queries, self.devices), False)
+            values, status = layout.replicated(results, self.devices)
+        else:
+            values, status = _evaluate(self.model, queries)
+        if status := np.asarray(status).item():
+            raise ValueError(inputs.describe_fault(Status(status), queries, "X"))
+        return np.asarray(values)[: X.shape[0]]
+
+
+@jax.jit
+def _evaluate(model: Model, queries: Any) -> Any:
+    return model.evaluate(queries, False)
+
+
+def _sparse_rows(matrix: Any, size: int) -> SparseRows:
+    """`size` rows, of which the spare ones are empty, with room for a power of 8 of chunks."""
+    rows = pad_rows(SparseRows.from_scipy(matrix), size, mode="constant")
+    shape = 8 ** -(-(len(rows.values) - 1).bit_length() // 3), rows.values.shape[1]
+    return rows.replace(
+        columns=layout.enlarged(rows.columns, *shape), values=layout.enlarged(rows.values, *shape)
+    )
+
+
+class PredictorCache:
+    """Holds a predictor while the objects that it was built from stay. Copies start empty."""
+
+    def __init__(self) -> None:
+        self._entry: tuple[tuple[Any, ...], Predictor] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PredictorCache, ()
+
+    def get(self, sources: tuple[Any, ...], build: Any) -> Predictor:
+        entry = self._entry
+        if entry is None or any(a is not b for a, b in zip(entry[0], sources, strict=True)):
+            entry = self._entry = sources, build()
+        return entry[1]
