@@ -34,30 +34,30 @@ def solve_free_system(
     order, count = where_true(free)
     capacity = min(capacity, len(free))
     sizes = [size for size in _SIZES if 1.2 * size < capacity] + [capacity]
+    # Vector work stays outside the branches, each of which is compiled.
+    used = jnp.arange(capacity) < count
+    index = jnp.where(used, order[:capacity], order[0])
+    members = take(dual.members.T, index) & used[:, None]
+    basis = members / jnp.sqrt(members.sum(axis=0).clip(1))
+    corner = matrix.corners(index // dual.copies)
 
-    def at_size(size: int) -> Array:
-        used = jnp.arange(size) < count
-        index = jnp.where(used, order[:size], order[0])
-        values = jnp.where(used[:, None] & used, matrix.part(index // dual.copies).dense(), 0)
+    def centred(x: Array) -> Array:
+        x = jnp.where(used, x, 0)
+        return x - jnp.sum(basis * jnp.sum(basis * x[:, None], axis=0), axis=1)
+
+    def at_size(size: int, rhs: Array) -> Array:
+        values, axes, real = corner(size), basis[:size], used[:size]
         scale = jnp.max(jnp.abs(jnp.diagonal(values)), initial=1e-300)
-        members = take(dual.members.T, index) & used[:, None]
-        basis = members / jnp.sqrt(members.sum(axis=0).clip(1))
-
-        # With P = I − basis·basisᵀ, this is PKP + scale·(I − P), and the identity on the padding.
-        product = jnp.matmul(values, basis, precision="highest")
-        inner = jnp.matmul(basis.T, product, precision="highest") + scale * jnp.eye(len(dual.total))
-        half = product - jnp.matmul(basis, inner, precision="highest") / 2
-        for direction, correction in zip(basis.T, half.T, strict=True):
-            values -= direction[:, None] * correction + correction[:, None] * direction
-        values += jnp.diag(scale * ~used)
-
-        def centred(x: Array) -> Array:
-            x = jnp.where(used, x, 0)
-            return x - jnp.sum(basis * jnp.sum(basis * x[:, None], axis=0), axis=1)
-
-        x = centred(solve(values, centred(take(rhs, index)), scale))
-        return jnp.pad(x, (0, len(free) - size))
+        # With P = I − axes·axesᵀ, this is PKP + scale·(I − P), and the identity on the padding.
+        product = jnp.matmul(values, axes, precision="highest")
+        inner = jnp.sum(axes[:, :, None] * product[:, None], axis=0) + scale * jnp.eye(axes.shape[1])
+        half = product - jnp.sum(axes[:, :, None] * inner, axis=1) / 2
+        for axis, correction in zip(axes.T, half.T, strict=True):
+            values -= axis[:, None] * correction + correction[:, None] * axis
+        values = jnp.where(real[:, None] & real, values, scale * jnp.eye(size))
+        return jnp.pad(solve(values, rhs[:size], scale), (0, capacity - size))
 
     branch = jnp.sum(count > jnp.array(sizes[:-1], int))
-    x = lax.switch(branch, [functools.partial(at_size, size) for size in sizes])
-    return x.at[order].set(x, unique_indices=True)
+    branches = [functools.partial(at_size, size) for size in sizes]
+    x = centred(lax.switch(branch, branches, centred(take(rhs, index))))
+    return jnp.zeros(len(free)).at[order[:capacity]].set(x, unique_indices=True)

@@ -17,7 +17,7 @@ class Device(NamedTuple):
     speed: float  # of kernel arithmetic, relative to two CPU cores
 
 
-_CPU = Device(is_cpu=True, tile_rows=1024, tile_columns=512, working_set=256, speed=1.0)
+_CPU = Device(is_cpu=True, tile_rows=1024, tile_columns=512, working_set=512, speed=1.0)
 _GPU = Device(is_cpu=False, tile_rows=65536, tile_columns=1024, working_set=1024, speed=30.0)
 
 

@@ -1,5 +1,6 @@
 """The Gram matrix of the training rows as a solver sees it: stored, or computed tile by tile."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,10 +20,18 @@ class Stored(Record):
     """A symmetric matrix in memory."""
 
     values: Array
+    entry_cost = 0.15  # nanoseconds on a CPU
 
     def part(self, index: Array) -> "Stored":
         """The matrix of the given rows."""
         return Stored(self.values.at[index[:, None], index].get(mode="clip"))
+
+    def corners(self, index: Array) -> Callable[[int], Array]:
+        """A function from a size to the dense matrix of that many of the given rows."""
+        return lambda size: self.part(index[:size]).dense()
+
+    def prepared(self) -> "Stored":
+        return self
 
     def dense(self) -> Array:
         return self.values
@@ -63,11 +72,17 @@ class Computed(Record):
     index: Array | None
     count: Any
     dtype: str
+    picoseconds: int  # per float32 entry
     shards: Shards
 
     @property
     def size(self) -> int:
         return ops.count_rows(self.rows) if self.index is None else len(self.index)
+
+    @property
+    def entry_cost(self) -> float:
+        """Roughly the nanoseconds that a CPU takes for one entry."""
+        return self.picoseconds / 1000 * (2 if self._guarded else 1)
 
     @property
     def _guarded(self) -> bool:
@@ -87,11 +102,21 @@ class Computed(Record):
         """The matrix of the given rows, gathered from every shard and prepared once."""
         rows = self.shards.gather(self._take(index))
         count = ops.count_rows(rows)
-        return Computed(self.kernel, rows, None, None, count, self.dtype, Shards())
+        return self.replace(rows=rows, centre=None, index=None, count=count, shards=Shards())
+
+    def corners(self, index: Array) -> Callable[[int], Array]:
+        """A function from a size to the dense matrix of that many of the given rows."""
+        part = self.part(index)
+        return lambda size: part.replace(rows=ops.map_rows(lambda x: x[:size], part.rows)).dense()
+
+    def prepared(self) -> "Computed":
+        """The same matrix with a prepared copy of its rows, which pays over many products."""
+        rows = self.rows if self.index is None else ops.take_rows(self.rows, self.index)
+        return self.replace(rows=self._prepared(rows), centre=None, index=None)
 
     def dense(self) -> Array:
-        whole = self if self.centre is None else self.part(jnp.arange(self.size))
-        return ops.block(self.kernel, whole.rows, whole.rows, self._guarded).astype(self.dtype)
+        rows = self.prepared().rows
+        return ops.block(self.kernel, rows, rows, self._guarded).astype(self.dtype)
 
     def multiply(self, columns: Array, weights: Array, wanted: Array | None = None) -> Array:
         """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0.

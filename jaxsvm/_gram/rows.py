@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxsvm._gram.sparse import SparseRows, sparse_block
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.builtin import Linear, Precomputed
+from jaxsvm._kernels.builtin import RBF, Linear, Precomputed
 
 Rows = Any  # an (n, d) array, `SparseRows`, or what `prepare` made of either
 
@@ -61,10 +61,15 @@ def block_product(kernel: Kernel, left: Rows, right: Rows, weights: Array, guard
     matmul = functools.partial(jnp.matmul, precision="highest")
     if type(kernel) is Linear and not is_sparse(left):
         return matmul(left, matmul(right.T, weights.astype(left.dtype)))
-    values = block(kernel, left, right, guarded)
-    weights = weights.astype(values.dtype)
-    # XLA fuses a product and a sum with the kernel's own arithmetic, but not a matrix product.
-    return jnp.sum(values * weights, axis=1) if weights.ndim == 1 else matmul(values, weights)
+
+    def apply(values: Array) -> Array:
+        scale = weights.astype(values.dtype)
+        # XLA fuses a product and a sum with the kernel's own arithmetic, but not a matrix product.
+        return jnp.sum(values * scale, axis=1) if scale.ndim == 1 else matmul(values, scale)
+
+    if type(kernel) is RBF and not is_sparse(left):
+        return kernel.reduced_block(left, right, guarded, apply)
+    return apply(block(kernel, left, right, guarded))
 
 
 def entry_cost(kernel: Kernel, rows: Rows) -> float:

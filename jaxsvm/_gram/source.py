@@ -42,10 +42,10 @@ class Source(Record):
         values = self.stored if dtype == "float32" else None
         values = self.rows if isinstance(self.kernel, Precomputed) else values
         if values is None:
-            return Computed(self.kernel, self.rows, self.centre, index, count, dtype, self.shards)
+            cost = round(1000 * ops.entry_cost(self.kernel, self.rows))
+            return Computed(self.kernel, self.rows, self.centre, index, count, dtype, cost, self.shards)
         return Stored(values) if index is None else Stored(values).part(index)
 
-    @property
-    def entry_cost(self) -> float:
-        """Roughly the nanoseconds that a CPU takes to compute one float32 entry."""
-        return ops.entry_cost(self.kernel, self.rows)
+    def entry_cost(self, dtype: str) -> float:
+        """Roughly the nanoseconds that a CPU takes for one entry."""
+        return self.matrix(None, 0, dtype).entry_cost

@@ -1,5 +1,7 @@
 """Sparse rows, and kernel blocks that touch only their stored entries."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm._core.device import bucket
+from jaxsvm._core.device import as_one_kernel, bucket, current_device
 from jaxsvm._core.record import Record
 from jaxsvm._kernels.base import Combination, Kernel
 from jaxsvm._kernels.builtin import Additive
@@ -86,12 +88,26 @@ class SparseRows(Record):
     def sum_entries(self, function: Callable[[Array, Array], Array], at_zero: Array) -> Array:
         """Per row, `at_zero` plus what each entry adds to `function(value, column)` over a zero."""
 
-        def add(total: Array, row: Array, columns: Array, values: Array) -> Array:
-            places = zip(values.T, columns.T, strict=True)
-            gain = sum(function(v, c) - function(jnp.zeros_like(v), c) for v, c in places)
-            return total.at[row].add(gain, indices_are_sorted=True)
+        def gain(columns: Array, values: Array) -> Array:
+            places = ((values[..., k], columns[..., k]) for k in range(_CHUNK))
+            gains = (function(v, c) - function(jnp.zeros_like(v), c) for v, c in places)
+            return functools.reduce(operator.add, gains)
 
-        return self._fold(add, jnp.broadcast_to(at_zero, (len(self), *at_zero.shape)))
+        def add_chunks(total: Array, row: Array, columns: Array, values: Array) -> Array:
+            return total.at[row].add(gain(columns, values), indices_are_sorted=True)
+
+        def add_row(row: Array, total: Array) -> Array:
+            def add_chunk(chunk: Array, part: Array) -> Array:
+                return part + gain(self.columns[chunk].astype("uint32"), self.values[chunk])
+
+            first = self.first_chunk[row]
+            return total.at[row].set(lax.fori_loop(first, first + self.n_chunks[row], add_chunk, at_zero))
+
+        start = jnp.broadcast_to(at_zero, (len(self), *at_zero.shape))
+        if not current_device().is_cpu:
+            return self._fold(add_chunks, start)
+        # On a CPU, XLA vectorises the slice of a row but not a gather of several.
+        return as_one_kernel(lambda start: lax.fori_loop(0, len(self), add_row, start), start)
 
 
 def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows) -> Array:
@@ -104,7 +120,7 @@ def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows) -> Array:
             gamma = part.feature_weights(left.width, dense.dtype)[:, None]
             at_zero = part.term(jnp.zeros_like(gamma), dense, gamma).sum(axis=0)
             return part.link(
-                left.sum_entries(lambda v, c: part.term(v[:, None], dense[c], gamma[c]), at_zero)
+                left.sum_entries(lambda v, c: part.term(v[..., None], dense[c], gamma[c]), at_zero)
             )
         return _map_expanded(lambda rows: part.block(rows.T, dense.T), left)
 

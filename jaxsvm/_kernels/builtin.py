@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from jaxsvm._kernels.base import Kernel
 
-_UNROLLED_FEATURES = 16
 _LARGEST_EXPANDED_NORM = 1e4  # beyond it, ‖x‖² − 2x·z + ‖z‖² loses over four of float64's digits
 
 
@@ -68,10 +67,10 @@ class Additive(Kernel):
     def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
         return self.link(self.sum_terms(left, right))
 
-    def sum_terms(self, left: Array, right: Array) -> Array:
+    def sum_terms(self, left: Array, right: Array, unrolled: int = 16) -> Array:
         """Σ term for every pair, a few features at a time: XLA vectorises that over the pairs."""
         width = left.shape[1]
-        steps = -(-width // _UNROLLED_FEATURES)
+        steps = -(-width // unrolled)
         size = width // steps
 
         def terms(x: Array, z: Array, gamma: Array) -> Array:
@@ -103,7 +102,7 @@ class DotProduct(Additive):
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
         return gamma * x * z
 
-    def sum_terms(self, left: Array, right: Array) -> Array:
+    def sum_terms(self, left: Array, right: Array, unrolled: int = 16) -> Array:
         return _inner_products(left, right * self.feature_weights(left.shape[1], left.dtype))
 
     def entry_cost(self, width: int) -> float:
@@ -175,18 +174,25 @@ class RBF(Decaying):
         return rows, jnp.sum(self.feature_weights(X.shape[1], dtype) * rows**2, axis=1)
 
     def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
+        return self.reduced_block(left, right, guarded, lambda values: values)
+
+    def reduced_block(
+        self, left: Any, right: Any, guarded: bool, reduce: Callable[[Array], Array]
+    ) -> Array:
+        """`reduce` of the block. It runs inside each branch, where XLA can fuse it."""
         (x, x_norms), (z, z_norms) = left, right
 
         def expanded() -> Array:
             weights = 2 * self.feature_weights(x.shape[1], x.dtype)
-            return _inner_products(x, z * weights) - x_norms[:, None] - z_norms
+            return reduce(jnp.exp(_inner_products(x, z * weights) - x_norms[:, None] - z_norms))
+
+        def direct() -> Array:
+            return reduce(self.link(self.sum_terms(x, z, unrolled=4)))
 
         if not guarded:
-            return jnp.exp(expanded())
+            return expanded()
         cancels = jnp.minimum(x_norms.max(), z_norms.max()) > _LARGEST_EXPANDED_NORM
-        return lax.cond(
-            cancels, lambda: self.link(self.sum_terms(x, z)), lambda: jnp.exp(expanded())
-        )
+        return lax.cond(cancels, direct, expanded)
 
     def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
         norms = total(self.magnitude, self.feature_weights, True)

@@ -20,7 +20,7 @@ from jaxsvm._solvers.phases import Phase, Problem, State, advance
 from jaxsvm._solvers.settings import Solver
 
 Progress = Callable[[State], None]
-_SLICE = 5e8  # nanoseconds of modelled work
+_SLICE = 1e9  # nanoseconds of modelled work
 
 
 def drive(
@@ -29,8 +29,13 @@ def drive(
     """Advance every state until it is done. `problems` and `states` have a leading batch axis."""
     if is_traced(states):
         return map_members(lambda member: _finish(source, solver, *member), (problems, states))
+    return follow(states, lambda phase, s: advance_slice(phase, source, problems, solver, s), progress)
+
+
+def follow(states: State, advance: Callable[[Phase, State], State], progress: Progress | None) -> State:
+    """Call `advance` from the host with the earliest open phase, until none is open."""
     while (phase := Phase(np.asarray(states.phase).min())) != Phase.DONE:
-        states = _advance_slice(phase, source, problems, solver, states)
+        states = advance(phase, states)
         if progress is not None:
             progress(states)
     return states
@@ -62,7 +67,7 @@ def _advance_if(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance_slice(
+def advance_slice(
     phase: Phase, source: Source, problems: Problem, solver: Solver, states: State
 ) -> State:
     device, n_members = current_device(), len(states.phase)

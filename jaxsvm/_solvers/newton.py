@@ -1,8 +1,8 @@
-"""A proximal semismooth Newton method, for problems that are too ill-conditioned for SMO.
+"""A proximal active-set Newton method, for problems that are too ill-conditioned for SMO.
 
-Each outer step maximises the dual less ‖β − centre‖²/2σ. That equals minimising a piecewise
-quadratic ψ(v) whose gradient is K(v − β(v)), with β(v) = project(centre + σ(p − Kv)), so Newton
-steps with a line search solve it. Only a feasible point that raises the dual becomes the centre.
+It maximises the dual less ‖β − centre‖²/2σ. Each step solves exactly for a guess at the free
+variables, then pins those that left the box and frees those whose gradient points into it. A
+feasible point that raises the dual becomes the centre, and σ grows; after a failure σ shrinks.
 """
 
 import functools
@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm._core.shards import Shards
 from jaxsvm._dual import Dual, middle
 from jaxsvm._free_system import solve_free_system
 from jaxsvm._gram.matrix import Matrix
@@ -21,123 +20,136 @@ from jaxsvm._gram.rows import where_true
 from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
 
 T = lambda k, d: float(os.environ.get(k, d))
-_MOST_STEPS = 200
+_MOST_STEPS = 100
+_SIGMA_RANGE = 1e8  # how far σ may move before the round ends and the caller takes stock
+_FREEING_STEPS = 2  # later steps for one centre only pin, so they end on a feasible point
 
 
 class _Point(NamedTuple):
     beta: Array
     f: Array
 
-    def towards(self, other: "_Point", share: Array) -> "_Point":
-        return _Point(*(a + share * (b - a) for a, b in zip(self, other, strict=True)))
-
 
 class _Search(NamedTuple):
     centre: _Point
-    primal: _Point  # v, which need not be feasible
-    trial: _Point  # β(v)
+    point: _Point
+    free: Array
     sigma: Array
-    level: Array
+    attempts: Array  # steps since the centre or σ changed
     count: Array
-    is_open: Array
     effort: Effort
 
 
 def step_effort(n_free: Array, n_rows: int) -> Effort:
     """The cost of one Newton step. It counts as one SMO step for each free variable."""
     size = n_free.astype(float)
-    return Effort(n_free + 1, 2 * size * (2 * n_rows + size), 3e5 + 100 * n_rows + 8 * size**2 + size**3 / 100)
+    return Effort(n_free + 1, size * (n_rows + size), 3e5 + 3 * size**2 + size**3 / 200)
 
 
 def newton_round(
     capacity: int, matrix: Matrix, dual: Dual, move: Move, tolerance: Array, max_steps: Array
 ) -> Move:
     """Solve for the free variables and the worst violators, `capacity` in all."""
-    n, size = len(dual.p), capacity // dual.shards.count // 8 * 8
+    n, size = len(dual.p), max(8, capacity // dual.shards.count // 8 * 8)
     if n <= size:
         working_set = first_working_set(n, n)
     else:
         working_set = where_true(dual.is_free(move.beta))[0][:size]
-    solve_part = functools.partial(_maximise, tolerance, max_steps)
-    return improve(matrix, dual, move._replace(memory=working_set), solve_part)._replace(
-        memory=move.memory
-    )
+    solve_part = functools.partial(_maximise, tolerance / 2, max_steps)
+    improved = improve(matrix, dual, move._replace(memory=working_set), solve_part)
+    return improved._replace(memory=move.memory)
 
 
 def _maximise(
     tolerance: Array, max_steps: Array, matrix: Matrix, dual: Dual, beta: Array
 ) -> tuple[Array, Effort]:
     top, bottom = dual.extremes(beta, dual.p)
-    gap = jnp.maximum(jnp.max(top - bottom), tolerance)
     dual = dual.replace(p=dual.p - dual.spread(middle(top, bottom)))
-    tolerance = jnp.maximum(T("NT", 0.3) * tolerance, T("NF", 0) * gap)
     width = dual.upper - dual.lower
-    typical = jnp.sum(jnp.where(jnp.isfinite(width), width, jnp.abs(beta)), where=beta != 0)
-    sigma = T("S0", 1) * typical / jnp.sum(beta != 0) / gap
+    typical = jnp.mean(jnp.where(jnp.isfinite(width), width, jnp.abs(beta)), where=beta != 0)
+    first_sigma = T("S0", 1) * typical / jnp.maximum(jnp.max(top - bottom), tolerance)
+
+    def violators(beta: Array, offset: Array) -> Array:
+        pull = jnp.where(beta == jnp.where(offset > 0, dual.upper, dual.lower), 0, jnp.abs(offset))
+        return pull > jnp.maximum(tolerance / 4, T("RT", 0.0) * pull.max())
+
+    def first_guess(centre: _Point) -> tuple[Array, Array]:
+        """The variables to free at a centre, and g's offset from its level there."""
+        g = dual.p - centre.f
+        offset = g - dual.spread(dual.levels(centre.beta, g))
+        return dual.is_free(centre.beta) | violators(centre.beta, offset), offset
 
     def step(search: _Search) -> _Search:
-        centre, primal, trial, sigma = search[:4]
-        point = centre.beta + sigma * (dual.p - primal.f)
-        projected, shift = dual.project(point, sigma * search.level)
-        trial = _Point(projected, trial.f + matrix.multiply_all(projected - trial.beta))
+        centre, sigma = search.centre, search.sigma
+        guess, centre_offset = first_guess(centre)
+        is_first = search.attempts == 0
+        free = jnp.where(is_first, guess, search.free)
+        start = _select(is_first, centre, search.point)
+        point, offset = _solve_for(matrix, dual, free, start, centre.beta, sigma)
 
-        def solve(system: Array, rhs: Array, scale: Array) -> Array:
-            ridge = jnp.maximum(1 / sigma, 1e-14 * scale) * jnp.eye(len(rhs))
-            # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
-            factor = lax.linalg.cholesky((system + ridge).T, symmetrize_input=False)
-            return jax.scipy.linalg.cho_solve((factor, True), rhs)
-
-        def proximal_gradient(at: _Point) -> Array:
-            return dual.p - at.f - (at.beta - centre.beta) / sigma
-
-        free = dual.is_free(trial.beta)
-        change = solve_free_system(matrix, dual, free, proximal_gradient(trial), solve, len(beta))
-        target = _Point(trial.beta + change, trial.f + matrix.multiply_all(change))
-        n_free = dual.group_sum(free)
-        level = dual.group_sum(jnp.where(free, proximal_gradient(target), 0)) / n_free
-        level = jnp.where(n_free > 0, level, shift / sigma)
-
-        def slope(share: Array) -> Array:
-            at = primal.towards(target, share)
-            pull = target.f - primal.f + dual.spread(level - shift / sigma)
-            moved = jnp.clip(point - dual.spread(shift) - share * sigma * pull, dual.lower, dual.upper)
-            return jnp.sum(pull * (at.beta - moved))
-
-        def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            share = (ends[0] + ends[1]) / 2
-            is_past = slope(share) > 0
-            return jnp.where(is_past, ends[0], share), jnp.where(is_past, share, ends[1])
-
-        share = lax.fori_loop(0, 30, bisect, (jnp.zeros(()), jnp.ones(())))[1]
-
-        is_inside = jnp.all((dual.lower <= target.beta) & (target.beta <= dual.upper))
-        best = jax.tree.map(functools.partial(jnp.where, is_inside), target, trial)
-        travel = best.beta - centre.beta
-        gain = jnp.sum(travel * (dual.p - (best.f + centre.f) / 2 - travel / (2 * sigma) - dual.spread(level)))
-        # What the proximal problem can still gain is at most its duality gap.
-        doubt = jnp.sum((primal.beta - trial.beta) * (primal.f - trial.f)) / 2
-        remaining = dual.gap(best.beta, dual.p - best.f)
-        is_solved = dual.gap(best.beta, proximal_gradient(best)) <= 0.5 * remaining
-        accept = (gain > 0) & ((doubt <= T("ETA", 1) * gain) | is_solved | (remaining <= tolerance))
-        effort = search.effort.plus(step_effort(n_free.sum(), len(beta)))
+        is_outside = ~((dual.lower <= point.beta) & (point.beta <= dual.upper))
+        gain = jnp.sum((point.beta - centre.beta) * (centre_offset - (point.f - centre.f) / 2))
+        accept = ~is_outside.any() & (gain > 0)
+        freed = violators(point.beta, offset) & (search.attempts < _FREEING_STEPS)
+        next_free = jnp.where(free, ~is_outside, freed)
+        is_stranded = (dual.group_sum(next_free) == 0) & (dual.group_sum(free) > 0)
+        reject = ~accept & (~is_outside.any() | is_stranded.any())
         if os.environ.get("DBG") == "2":
-            jax.debug.print("  n {} free {} sigma {:.3g} share {:.3g} gain {:.3g} doubt {:.3g} rem {:.3g} {}", search.count, n_free, sigma, share, gain, doubt, remaining, accept)
+            jax.debug.print("  n {} free {} out {} sigma {:.3g} gain {:.3g} {} {}", search.count, free.sum(), is_outside.sum(), sigma, gain, accept, reject)
         return _Search(
-            centre=jax.tree.map(functools.partial(jnp.where, accept), best, centre),
-            primal=primal.towards(target, share),
-            trial=trial,
-            sigma=jnp.where(accept, T("SG", 4) * sigma, sigma),
-            level=level,
+            centre=_select(accept, point, centre),
+            point=point,
+            free=next_free,
+            sigma=sigma * jnp.where(accept, T("SG", 5), jnp.where(reject, 0.1, 1)),
+            attempts=jnp.where(accept | reject, 0, search.attempts + 1),
             count=search.count + 1,
-            is_open=jnp.isfinite(change).all()
-            & ~(accept & (remaining <= tolerance))
+            effort=search.effort.plus(step_effort(free.sum(), len(beta))),
+        )
+
+    def is_open(search: _Search) -> Array:
+        return (
+            (dual.gap(search.centre.beta, dual.p - search.centre.f) > tolerance)
+            & (jnp.abs(jnp.log(search.sigma / first_sigma)) < jnp.log(_SIGMA_RANGE))
             & (search.count < _MOST_STEPS)
-            & (effort.steps < max_steps),
-            effort=effort,
+            & (search.effort.steps < max_steps)
         )
 
     start, zero = _Point(beta, jnp.zeros_like(beta)), jnp.zeros_like(max_steps)
     effort = Effort(zero, jnp.zeros(()), jnp.zeros(()))
-    search = _Search(start, start, start, sigma, 0 * dual.total, zero, jnp.array(True), effort)
-    search = lax.while_loop(lambda search: search.is_open, step, search)
+    search = _Search(start, start, beta != beta, first_sigma, zero, zero, effort)
+    search = lax.while_loop(is_open, step, search)
     return search.centre.beta, search.effort
+
+
+def _solve_for(
+    matrix: Matrix, dual: Dual, free: Array, start: _Point, centre: Array, sigma: Array
+) -> tuple[_Point, Array]:
+    """The best point that pins the other variables, and its gradient's offset from the level."""
+
+    def gradient(point: _Point) -> Array:
+        return dual.p - point.f - (point.beta - centre) / sigma
+
+    def cholesky_solve(system: Array, rhs: Array, scale: Array) -> Array:
+        ridge = jnp.maximum(1 / sigma, 1e-14 * scale) * jnp.eye(len(rhs))
+        # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
+        factor = lax.linalg.cholesky((system + ridge).T, symmetrize_input=False)
+        return jax.scipy.linalg.cho_solve((factor, True), rhs)
+
+    # One free variable of each group restores its sum; the solve then shares that out.
+    pinned = jnp.clip(start.beta, dual.lower, dual.upper)
+    rank = jnp.arange(len(free), dtype=float)
+    is_last_free = free & (rank == dual.spread(dual.group_max(rank, free)))
+    change = pinned - start.beta + is_last_free * dual.spread(dual.total - dual.group_sum(pinned))
+    point = _Point(jnp.where(free, start.beta + change, pinned), start.f + matrix.multiply_all(change))
+
+    change = solve_free_system(matrix, dual, free, gradient(point), cholesky_solve, len(free))
+    change = jnp.where(free, change, 0)
+    point = _Point(point.beta + change, point.f + matrix.multiply_all(change))
+    g, n_free = gradient(point), dual.group_sum(free)
+    level = dual.group_sum(jnp.where(free, g, 0)) / n_free
+    level = jnp.where(n_free > 0, level, middle(*dual.extremes(point.beta, g)))
+    return point, g - dual.spread(level)
+
+
+def _select(condition: Array, first: _Point, second: _Point) -> _Point:
+    return jax.tree.map(functools.partial(jnp.where, condition), first, second)

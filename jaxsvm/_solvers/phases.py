@@ -29,7 +29,7 @@ T = lambda k, d: float(os.environ.get(k, d))
 _EPSILON32, _EPSILON64 = 2.0**-23, 2.0**-52
 _PROMISED_GAP = 1.9  # times tol: the contract's 2, less room for the caller's own rounding
 _HOPELESS_NOISE = 1e-2  # of the decision function's scale
-_NEWTON_STEPS = T("NS", 30)  # about what a Newton finish takes
+_NEWTON_STEPS = T("NS", 25)  # about what a Newton finish takes
 
 
 class Phase(enum.IntEnum):
@@ -115,7 +115,7 @@ def advance(
     if phase == Phase.CHECK:
         return _check(source, problem, solver, state)
     dual, dtype = problem.dual, "float32" if phase == Phase.FAST else "float64"
-    matrix, capacity = problem.matrix(source, dtype), largest_system(solver.memory)
+    matrix, capacity = problem.matrix(source, dtype).prepared(), largest_system(solver.memory)
     n_variables = len(dual.p) * dual.shards.count
     step_limit = solver.step_limit(n_variables)
 
@@ -141,7 +141,8 @@ def advance(
             n_free = dual.shards.sum(dual.is_free(state.beta).sum())
             finish = _NEWTON_STEPS * _work(source, newton.step_effort(n_free, min(capacity, n_variables)), "float64")
             usual = solver.patience(dual.shards.sum(jnp.sum(state.beta != 0)))
-            is_slow = (state.steps > state.patience * usual) & (state.work > state.patience * finish)
+            outlook = state.work * T('OL', 0.7) * jnp.log10(state.gap / _target(state))  # each digit costs as much again
+            is_slow = (state.steps > state.patience * usual) & (outlook > state.patience * finish)
             method = first_that_holds(
                 (~is_finite, Phase.PRECISE),
                 (is_slow & ~is_reached & (n_free < 0.8 * capacity), Phase.NEWTON),
@@ -267,6 +268,4 @@ def _all_finite(dual: Dual, f: Array) -> Array:
 
 
 def _work(source: Source, effort: Effort, dtype: str) -> Array:
-    is_stored = source.stored is not None and dtype == "float32"
-    entry = 0.15 if is_stored else source.entry_cost * (1 if dtype == "float32" else 2)
-    return effort.entries * entry + effort.other
+    return effort.entries * source.entry_cost(dtype) + effort.other

@@ -7,6 +7,7 @@ on working sets of a few hundred variables. The other rows then catch up from th
 import functools
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,22 +20,32 @@ from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
 
 BlockSolver = Callable[[Array, Block], tuple[Array, Array]]
 T = lambda k, d: float(os.environ.get(k, d))
+_SMALLEST_SHRUNK = 5120  # variables; below it, an active set saves less than it costs
+_SHARDED_ACTIVE_SET = 8192  # fixed, so that the bytes exchanged do not grow with n
+_OVERSHOOT = 0.7  # parts aim below the tolerance, so that the whole need not return to them
+
+
+class _Goal(NamedTuple):
+    solve_block: BlockSolver
+    dtype: str
+    tolerance: Array
+    max_steps: Array
+
 
 def first_memory(dual: Dual) -> Array:
-    n, shards = len(dual.p), dual.shards.count
-    if _shrinks(dual):
-        size = max(T("MMIN", 2048), min(n * shards / T("MDIV", 6), 32768))
-        return first_working_set(n, -(-int(size) // (64 * shards)) * 64)
-    return first_working_set(n, _working_set_size(n))
+    """The first active set or, for a small problem, the first working set."""
+    n = len(dual.p)
+    if dual.shards.axes:
+        size = min(n, _SHARDED_ACTIVE_SET // dual.shards.count)
+    elif _shrinks(dual):
+        size = int(min(max(T("MMIN", 2048), n // T("MDIV", 6)), T("MMAX", 32768)))
+    else:
+        size = n if n <= current_device().working_set else current_device().working_set
+    return first_working_set(n, -(-size // 64) * 64)
 
 
 def _shrinks(dual: Dual) -> bool:
-    return bool(dual.shards.axes) or len(dual.p) > T("NMIN", 5120)
-
-
-def _working_set_size(n_variables: int) -> int:
-    size = int(T("Q", current_device().working_set))
-    return size if n_variables > 2 * size else -(-n_variables // 64) * 64
+    return bool(dual.shards.axes) or len(dual.p) > _SMALLEST_SHRUNK
 
 
 def smo_round(
@@ -47,66 +58,58 @@ def smo_round(
     max_steps: Array,
 ) -> Move:
     """Cut the gap of a part of the problem, but not far below `tolerance`."""
+    goal = _Goal(solve_block, dtype, tolerance, max_steps)
     if _shrinks(dual):
-        solve_part = functools.partial(_solve_active_set, solve_block, dtype, tolerance, max_steps)
-    else:
-        is_whole = len(move.memory) >= len(dual.p)
-        solve_part = functools.partial(_solve_working_set, solve_block, dtype, tolerance, max_steps, is_whole)
-    return improve(matrix, dual, move, solve_part)
+        return improve(matrix, dual, move, functools.partial(_solve_active_set, goal))
+    is_whole = len(move.memory) >= len(dual.p)
+    return improve(matrix, dual, move, functools.partial(_solve_working_set, goal, is_whole))
 
 
-def _solve_active_set(
-    solve_block: BlockSolver,
-    dtype: str,
-    tolerance: Array,
-    max_steps: Array,
-    matrix: Matrix,
-    dual: Dual,
-    beta: Array,
-) -> tuple[Array, Effort]:
+def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> tuple[Array, Effort]:
     n = len(beta)
-    gap = dual.gap(beta, dual.p)
-    tolerance = jnp.maximum(T("AF", 0.1) * gap, T("AT", 0.7) * tolerance)
-    max_steps = jnp.minimum(max_steps, int(T("AS", 20)) * n)
+    offset = dual.p - dual.spread(dual.levels(beta, dual.p))
+    wants_to_move = beta != jnp.where(offset > 0, dual.upper, dual.lower)
+    # With few violators left on their bounds, the set holds the solution and is worth finishing.
+    is_settled = jnp.sum(wants_to_move & ~dual.is_free(beta)) < n * T("SET", 0.1)
+    share = jnp.where(is_settled, T("AF2", 0.01), T("AF", 0.1))
+    tolerance = jnp.maximum(share * dual.gap(beta, dual.p), _OVERSHOOT * goal.tolerance)
+    max_steps = jnp.minimum(goal.max_steps, int(T("AS", 20)) * n)
 
     def one_round(carry: tuple[Move, Array]) -> tuple[Move, Array]:
-        before = carry[0]
-        steps_left = max_steps - before.effort.steps
-        solve_part = functools.partial(_solve_working_set, solve_block, dtype, tolerance, steps_left, False)
-        move = improve(matrix, dual, before, solve_part)
-        steps = move.effort.steps
+        done = carry[0].effort.steps
+        rest = goal._replace(tolerance=tolerance, max_steps=max_steps - done)
+        move = improve(matrix, dual, carry[0], functools.partial(_solve_working_set, rest, False))
         is_open = dual.gap(move.beta, dual.gradient(move.f)) > tolerance
-        return move, is_open & (before.effort.steps < steps) & (steps < max_steps)
+        return move, is_open & (done < move.effort.steps) & (move.effort.steps < max_steps)
 
+    # Where entries are dear, a larger working set computes fewer of them per step.
+    size = int(T("Q", current_device().working_set * (2 if matrix.entry_cost > 0.7 else 1)))
+    working_set = first_working_set(n, min(size, max(n, current_device().working_set)) // 64 * 64)
     effort = Effort(jnp.zeros_like(max_steps), jnp.zeros(()), jnp.zeros(()))
-    move = Move(beta, jnp.zeros(n), first_working_set(n, _working_set_size(n)), effort)
-    move, _ = lax.while_loop(lambda carry: carry[1], one_round, (move, jnp.array(True)))
+    start = Move(beta, jnp.zeros(n), working_set, effort), jnp.array(True)
+    move, _ = lax.while_loop(lambda carry: carry[1], one_round, start)
     return move.beta, move.effort
 
 
 def _solve_working_set(
-    solve_block: BlockSolver,
-    dtype: str,
-    tolerance: Array,
-    max_steps: Array,
-    is_whole: bool,
-    matrix: Matrix,
-    dual: Dual,
-    beta: Array,
+    goal: _Goal, is_whole: bool, matrix: Matrix, dual: Dual, beta: Array
 ) -> tuple[Array, Effort]:
-    size, values = len(beta), matrix.dense().astype(dtype)
+    size, values = len(beta), matrix.dense().astype(goal.dtype)
     top, bottom = dual.extremes(beta, dual.p)
-    gap = jnp.maximum(jnp.max(top - bottom), tolerance)
+    gap = jnp.maximum(jnp.max(top - bottom), goal.tolerance)
+    # Precision in a part is wasted when the variables outside it are about to move.
+    share, sweeps = (1e-3, 50) if is_whole else (T("WF", 0.1), int(T("WS", 4)))
+    g = (dual.p - dual.spread(middle(top, bottom))) / gap
     block = Block(
-        g=((dual.p - dual.spread(middle(top, bottom))) / gap).clip(-1e15, 1e15).astype(dtype),
+        g=g.clip(-1e15, 1e15).astype(goal.dtype),
         diagonal=jnp.diagonal(values),
         beta=beta,
         lower=dual.lower,
         upper=dual.upper,
         group=dual.group,
         unit=gap,
-        tolerance=jnp.maximum(1e-3 if is_whole else T("WF", 0.1), T("WT", 0.7) * tolerance / gap).astype(dtype),
-        max_steps=jnp.minimum(max_steps, (100 if is_whole else int(T("WS", 4))) * size).astype(jnp.int32),
+        tolerance=jnp.maximum(share, _OVERSHOOT * goal.tolerance / gap).astype(goal.dtype),
+        max_steps=jnp.minimum(goal.max_steps, sweeps * size).astype(jnp.int32),
     )
-    beta, steps = solve_block(values, block)
+    beta, steps = goal.solve_block(values, block)
     return beta, Effort(steps, float(size * size), 0.6 * size * steps)
