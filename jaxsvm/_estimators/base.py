@@ -92,7 +92,24 @@ class BaseSVM(BaseEstimator):
             kernel, rows = self._kernel(data.X, data.sample_weight), data.X
         start = self._start_from(earlier, len(data.y)) if self.warm_start else None
         coef, intercept, n_iter, status = self._train(kernel, rows, data, start)
+        self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
+        if takes_matrices:
+            # A first row stands in where there is no support, since a kernel may refuse no rows.
+            items = data.X.tocsr() if sp.issparse(data.X) else data.X
+            self._support_items = _safe_indexing(items, self.support_ if coef.any() else [0])
+        return status
 
+    def _adopt(
+        self,
+        kernel: Kernel,
+        rows: Any,
+        data: Data,
+        coef: np.ndarray,
+        intercept: np.ndarray,
+        n_iter: np.ndarray,
+        status: Status,
+    ) -> None:
+        """Keep the support of what `_train` returned."""
         support, n_support = self._group_support(np.flatnonzero(coef.any(axis=0)), data.y)
         vectors = np.empty((0, 0)) if isinstance(kernel, Precomputed) else rows[support]
         shape = getattr(data.X, "shape", data.y.shape)
@@ -100,11 +117,6 @@ class BaseSVM(BaseEstimator):
             kernel, vectors, coef[:, support], intercept, n_support, support, shape, n_iter
         )
         self.fit_status_ = int(status != Status.CONVERGED)
-        if takes_matrices:
-            # A first row stands in where there is no support, since a kernel may refuse no rows.
-            items = data.X.tocsr() if sp.issparse(data.X) else data.X
-            self._support_items = _safe_indexing(items, support if len(support) else [0])
-        return status
 
     def _train(
         self, kernel: Kernel, X: Any, data: Data, start: Any
@@ -258,7 +270,9 @@ class BaseSVM(BaseEstimator):
         """What `decision_function` returns for them."""
         return values
 
-    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _evaluate(
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], only_signs: bool = False
+    ) -> np.ndarray:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         if self._support_items is not None:
@@ -270,7 +284,7 @@ class BaseSVM(BaseEstimator):
         arrays = self.support_vectors_, self.dual_coef_, self.intercept_, self.n_support_
         with layout.float64_on(self.devices):
             predictor = self._cache.get((self.kernel_, self.devices, *arrays), self._predictor)
-            return np.concatenate([finish(values) for values in predictor.values(X)])
+            return np.concatenate([finish(values) for values in predictor.values(X, only_signs)])
 
     def _predictor(self) -> Predictor:
         counts = {self.n_support_.sum(), self.dual_coef_.shape[1]}

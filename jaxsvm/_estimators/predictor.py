@@ -16,12 +16,14 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._kernels.closures import close_over
 from jaxsvm._machines.arguments import pad_rows
+from jaxsvm._machines.formulations import CSVC
 from jaxsvm._machines.model import Model
 from jaxsvm._machines.tasks import Info
 from jaxsvm._status import Status
 
 _FEWEST_SUPPORT_ROWS = 4096  # spare ones are skipped, so they cost only memory
-_HEIGHTS = (1, 16, 128, 1024, 8192, 65536)
+_HEIGHTS = (1, 16, 128, 1024, 4096, 16384, 65536)
+_TALL = 1024  # from here on, a call's last chunks may be lower than its first
 _CHUNK_ELEMENTS = 2**24
 
 
@@ -58,43 +60,51 @@ class Predictor:
             coef, intercept, n_support = coef[0], intercept[0], np.array([count])
         support = Support(np.arange(size, dtype=np.int32), n_support.astype(np.int32))
         kernel, info = close_over(kernel, self.width), Info(np.int32(0), None, None, None)
-        unused: Any = None
-        model = Model(kernel, unused, rows, coef, intercept, support, info, self.width, n_classes)
+        kind = CSVC(None)  # the formulations differ only in training, so they share code here
+        model = Model(kernel, kind, rows, coef, intercept, support, info, self.width, n_classes)
         self.devices = devices if layout.is_shared(devices) and not self.is_sparse else None
         self.model = layout.replicated(model, devices) if self.devices else jax.device_put(model)
 
-        tallest = current_device().tile_rows * 8
+        tallest = current_device().tile_rows * 4
         if not self.is_sparse:
-            tallest = min(current_device().tile_rows, max(1, _CHUNK_ELEMENTS // self.width))
+            tallest = min(tallest, max(1, _CHUNK_ELEMENTS // self.width))
         self.heights = [height for height in _HEIGHTS if height <= tallest]
 
-    def values(self, X: Any) -> Iterator[np.ndarray]:
-        """The decision values of checked rows, a chunk at a time."""
-        n, n_devices = X.shape[0], len(self.devices or [None])
-        # Up to three chunks of one height cost less than one of the next.
-        fitting = (h for h in self.heights if n <= n_devices * (3 * h if h > 1 else 1))
-        height = n_devices * next(fitting, self.heights[-1])
-        for start in range(0, n, height):
-            yield self._evaluate(X if n <= height else X[start : start + height], height)
+    def values(self, X: Any, only_signs: bool) -> Iterator[np.ndarray]:
+        """The decision values of checked rows, a chunk at a time.
 
-    def _evaluate(self, X: Any, height: int) -> np.ndarray:
+        With `only_signs`, a two-class model may return ±1, which is faster for many rows.
+        """
+        n, n_devices = X.shape[0], len(self.devices or [None])
+        start, lowest = 0, min(self._height(n / n_devices), _TALL)
+        as_labels = only_signs and lowest == _TALL and not self.model.n_classes
+        while start < n:
+            height = n_devices * max(lowest, self._height((n - start) / n_devices))
+            yield self._evaluate(X[start : start + height], height, as_labels)
+            start += height
+
+    def _height(self, n_rows: float) -> int:
+        # Up to three chunks of one height cost less than one of the next.
+        return next(
+            (h for h in self.heights if n_rows <= (3 * h if h > 1 else 1)), self.heights[-1]
+        )
+
+    def _evaluate(self, X: Any, height: int, as_labels: bool) -> np.ndarray:
         if self.is_sparse:
             queries = _sparse_rows(sp.csr_array(X), height)
         else:
             queries = layout.enlarged(X.toarray() if sp.issparse(X) else X, height, self.width)
         if self.devices:
-            results = self.model.evaluate(layout.split_rows(queries, self.devices), False)
+            results = self.model.evaluate(layout.split_rows(queries, self.devices), as_labels)
             values, status = layout.replicated(results, self.devices)
         else:
-            values, status = _evaluate(self.model, queries)
+            values, status = _evaluate_now(self.model, queries, as_labels)
         if status := np.asarray(status).item():
             raise ValueError(inputs.describe_fault(Status(status), queries, "X"))
         return np.asarray(values)[: X.shape[0]]
 
 
-@jax.jit
-def _evaluate(model: Model, queries: Any) -> Any:
-    return model.evaluate(queries, False)
+_evaluate_now = jax.jit(Model.evaluate, static_argnums=2)
 
 
 def _sparse_rows(matrix: Any, size: int) -> SparseRows:

@@ -237,7 +237,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
 
     def predict(self, X: Any) -> np.ndarray:
         """+1 for inliers and −1 for outliers."""
-        return self._evaluate(X, self._predictions)
+        return self._evaluate(X, self._predictions, only_signs=True)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """w·φ(x) − ρ, which is positive for inliers."""

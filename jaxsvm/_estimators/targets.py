@@ -21,7 +21,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's class: the one that wins the most pairs."""
-        return self._evaluate(X, self._predictions)
+        return self._evaluate(X, self._predictions, only_signs=True)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """f(x) for two classes, positive for `classes_[1]`.
