@@ -73,7 +73,9 @@ def decision_boundary(
     leads = view.leads(grid).T.reshape(-1, resolution, resolution)
     winners = leads.argmax(axis=0)
     if len(leads) > 2:  # where no class wins all its pairs, the vote decides
-        winners = np.searchsorted(view.classes, view.predict(grid)).reshape(winners.shape)
+        winners = (
+            (view.predict(grid)[:, None] == view.classes).argmax(axis=1).reshape(winners.shape)
+        )
 
     ax = _axes(ax)
     labels = view.predict(points) if y is None else np.asarray(y)

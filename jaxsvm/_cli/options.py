@@ -1,0 +1,154 @@
+"""The commands' arguments, which are those of svm-train, svm-predict and LIBSVM's grid.py."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from jaxsvm import __version__
+from jaxsvm._kernels.builtin import KERNEL_NAMES
+
+_KERNEL_NUMBERS = dict(
+    zip("01234", ["linear", "poly", "rbf", "sigmoid", "precomputed"], strict=True)
+)
+_MOST_GRID_STEPS = 100
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, add_help=False, allow_abbrev=False)  # -h is LIBSVM's shrinking
+        self.add_argument("--help", action="help", help="show this help")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxsvm: {message}. See `{self.prog} --help`.\n")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="jaxsvm", description="Kernel SVMs on files in LIBSVM's format.")
+    parser.add_argument("-h", action="help", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"jaxsvm {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> Callable[..., Any]:
+        return commands.add_parser(name, help=summary, description=summary).add_argument
+
+    command("demo", "work through five points, then train on a real data set")
+
+    add = command("train", "train a model, like svm-train")
+    _add_training(add)
+    add("-c", type=_positive, default=1.0, metavar="COST", help="C (default 1)")
+    add("-g", type=_not_negative, default=0.0, metavar="GAMMA", help="default 1/features")
+    add("-v", type=_folds, metavar="N", help="cross-validate in N folds, and write no model")
+    add("model", nargs="?", metavar="MODEL", help="default: DATA's name with .model added")
+
+    add = command("predict", "apply a model, like svm-predict")
+    _add_shared(add)
+    add("model", metavar="MODEL", help="in LIBSVM's format or jaxsvm's")
+    add("output", metavar="OUTPUT", help="gets one prediction a line")
+    add(
+        "--zero-based", action="store_true", help="for a model from jaxsvm.save: DATA counts from 0"
+    )
+
+    add = command("search", "cross-validate a grid of C and gamma in one batch, like grid.py")
+    _add_training(add)
+    for flag, name, default in (("-log2c", "C", "-5,15,2"), ("-log2g", "gamma", "-15,3,2")):
+        summary = f"the powers of 2 to try for {name} (default {default})"
+        add(flag, type=_powers, default=default, metavar="BEGIN,END,STEP", help=summary)
+    add("-v", type=_folds, default=5, metavar="N", help="folds (default 5)")
+    return parser.parse_args(list(_joined(arguments)) or ["--help"])
+
+
+def _add_shared(add: Callable[..., Any]) -> None:
+    add("data", metavar="DATA", help="lines of `label index:value ...`; may be .gz, .bz2 or .xz")
+    add("-b", type=_no_probabilities, metavar="0", help="probability estimates are not supported")
+    add("-q", action="store_true", help="quiet")
+
+
+def _add_training(add: Callable[..., Any]) -> None:
+    _add_shared(add)
+    types = "0 C-SVC (default), 1 nu-SVC, 2 one-class, 3 epsilon-SVR, 4 nu-SVR"
+    kernels = "0 linear, 1 poly, 2 rbf (default), 3 sigmoid, laplacian, anova, chi2, intersection"
+    add("-s", type=int, choices=range(5), default=0, metavar="TYPE", help=types)
+    add("-t", type=_kernel, default="rbf", metavar="KERNEL", help=kernels)
+    add("-d", type=_degree, default=3, metavar="DEGREE", help="for poly and anova (default 3)")
+    add("-r", type=_finite, default=0.0, metavar="COEF0", help="for poly and sigmoid (default 0)")
+    add("-n", type=_fraction, default=0.5, metavar="NU", help="for types 1, 2, 4 (default 0.5)")
+    add("-p", type=_not_negative, default=0.1, metavar="EPSILON", help="for type 3 (default 0.1)")
+    add("-m", type=_positive, metavar="MB", help="working memory (default: to suit the device)")
+    add("-e", type=_tolerance, default=1e-3, metavar="TOL", help="KKT gap (default 0.001)")
+    add("-h", type=int, choices=(0, 1), help="has no effect: the solver shrinks where that pays")
+    summary = "written -wLABEL WEIGHT, as in -w-1 5: multiplies that class's C"
+    add("-w", type=_weight, action="append", default=[], metavar="WEIGHT", help=summary)
+
+
+def _joined(arguments: Sequence[str]) -> Iterator[str]:
+    """Attach the values that argparse would take for flags, as in `-w-1 5` and `-r -1e-3`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument.startswith("-w"):
+            yield f"-w={argument[2:]} {next(remaining, '')}"
+        elif re.fullmatch("-[cgrnp]|-log2[cg]", argument):
+            yield f"{argument}={next(remaining, '')}"
+        else:
+            yield argument
+
+
+def _number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if is_valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
+
+    return convert
+
+
+_positive = _number(float, lambda v: v > 0, "a number above 0")
+_tolerance = _number(float, lambda v: 0 < v < math.inf, "a finite number above 0")
+_not_negative = _number(float, lambda v: 0 <= v < math.inf, "a finite number, 0 or more")
+_finite = _number(float, math.isfinite, "a finite number")
+_fraction = _number(float, lambda v: 0 < v <= 1, "a number above 0 and at most 1")
+_degree = _number(int, lambda v: v >= 0, "a whole number, 0 or more")
+_folds = _number(int, lambda v: v >= 2, "2 or more folds")
+_label = _number(int, lambda _: True, "a whole-number label, as in -w1 5")
+
+
+def _weight(text: str) -> tuple[int, float]:
+    label, _, weight = text.partition(" ")
+    return _label(label), _not_negative(weight)
+
+
+def _kernel(text: str) -> str:
+    name = _KERNEL_NUMBERS.get(text, text)
+    if name == "precomputed":
+        raise argparse.ArgumentTypeError(
+            "precomputed kernels are for Python: use jaxsvm.SVC(kernel='precomputed')"
+        )
+    if name not in KERNEL_NAMES:
+        names = ", ".join(name for name in KERNEL_NAMES if name != "precomputed")
+        raise argparse.ArgumentTypeError(f"expected 0 to 3 or one of {names}, not {text!r}")
+    return name
+
+
+def _no_probabilities(text: str) -> None:
+    if text != "0":
+        raise argparse.ArgumentTypeError(
+            "probability estimates are for Python: use "
+            "sklearn.calibration.CalibratedClassifierCV(jaxsvm.SVC(), ensemble=False)"
+        )
+
+
+def _powers(text: str) -> list[float]:
+    if text.count(",") != 2:
+        raise argparse.ArgumentTypeError(f"expected BEGIN,END,STEP, not {text!r}")
+    begin, end, step = map(_finite, text.split(","))
+    steps = (end - begin) / step if step else -1
+    if not 0 <= steps < _MOST_GRID_STEPS or max(abs(begin), abs(end)) > 100:
+        raise argparse.ArgumentTypeError(
+            f"expected powers within ±100, and a STEP that leads from BEGIN to END in under "
+            f"{_MOST_GRID_STEPS} steps, not {text!r}"
+        )
+    return sorted(2 ** (begin + i * step) for i in range(int(steps + 1e-9) + 1))

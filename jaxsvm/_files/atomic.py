@@ -1,0 +1,35 @@
+"""Write a file whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+AnyPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: AnyPath) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only if the block ends without an error."""
+    if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/null, or a pipe
+        with open(path, "wb") as file:
+            yield file
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".jaxsvm-{secrets.token_hex(8)}")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
