@@ -9,14 +9,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import scipy.sparse as sp
 from sklearn import get_config
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, _safe_indexing, check_array, check_consistent_length
+from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm._core.device import bucket
 from jaxsvm._estimators import kernels, layout
-from jaxsvm._estimators.parameters import SOLVER_NAMES, check_parameters
+from jaxsvm._estimators.parameters import SOLVER_NAMES, HasDevices, check_parameters
 from jaxsvm._estimators.predictor import Predictor, PredictorCache
 from jaxsvm._estimators.progress import ProgressBar
 from jaxsvm._gram.inputs import needs_non_negative_features
@@ -42,7 +41,7 @@ class Data(NamedTuple):
     n_classes: int | None  # None unless there are more than two
 
 
-class BaseSVM(BaseEstimator):
+class BaseSVM(HasDevices):
     """The fitted state is NumPy arrays and `kernel_`. The device's copy is only a cache."""
 
     _formulation_type: ClassVar[type[Formulation]]
@@ -57,7 +56,6 @@ class BaseSVM(BaseEstimator):
     max_iter: int
     solver: str | Solver
     warm_start: bool
-    devices: layout.Devices
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()`."""
@@ -76,11 +74,6 @@ class BaseSVM(BaseEstimator):
             warnings.warn(status.message, ConvergenceWarning, stacklevel=2)
         return self
 
-    def _shallow_copy(self) -> Self:
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
-        return copy
-
     def _fit(self, X: Any, y: Any, sample_weight: Any, earlier: Self) -> Status:
         self._check_params()
         data = self._check_data(X, y, sample_weight)
@@ -95,8 +88,7 @@ class BaseSVM(BaseEstimator):
         self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
         if takes_matrices:
             # A first row stands in where there is no support, since a kernel may refuse no rows.
-            items = data.X.tocsr() if sp.issparse(data.X) else data.X
-            self._support_items = _safe_indexing(items, self.support_ if coef.any() else [0])
+            self._support_items = kernels.take_items(data.X, self.support_ if coef.any() else [0])
         return status
 
     def _adopt(
@@ -122,7 +114,11 @@ class BaseSVM(BaseEstimator):
         self, kernel: Kernel, X: Any, data: Data, start: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Status]:
         """The coef (classes − 1, n), intercepts, steps and status."""
-        solver, n = self._solver(), len(data.y)
+        kept = np.flatnonzero(data.weight)
+        solver, n = self._solver(), len(kept)
+        if n < len(data.y):  # rows of no weight would still cost kernel work, and could overflow
+            X = X[np.ix_(kept, kept)] if isinstance(kernel, Precomputed) else X[kept]
+            start = start and (start[0], start[1][..., kept])
         X = layout.densified_if_faster(X, solver.memory)
         is_table = not (sp.issparse(X) or isinstance(kernel, Precomputed))
         if is_table:
@@ -131,7 +127,13 @@ class BaseSVM(BaseEstimator):
         bar = ProgressBar(type(self).__name__, unit="step", verbose=self.verbose)
         with layout.float64_on(self.devices), bar:
             given = gather_training(
-                self._formulation(), kernel, X, data.y, data.weight, start, data.n_classes
+                self._formulation(),
+                kernel,
+                X,
+                data.y[kept],
+                data.weight[kept],
+                start,
+                data.n_classes,
             )
             training = padded(given, bucket(n) + -bucket(n) % len(devices or [None]))
             if devices:
@@ -142,7 +144,9 @@ class BaseSVM(BaseEstimator):
             coef, intercept, n_iter, code = map(np.asarray, results)
         if is_failure(status := Status(code.item())):
             raise ValueError(failure_message(status, given))
-        return np.atleast_2d(coef)[:, :n], intercept, n_iter, status
+        per_row = np.zeros(((data.n_classes or 2) - 1, len(data.y)))
+        per_row[:, kept] = coef[..., :n]
+        return per_row, intercept, n_iter, status
 
     def _check_params(self) -> None:
         check_parameters(self)
@@ -191,7 +195,10 @@ class BaseSVM(BaseEstimator):
 
     @property
     def _is_precomputed(self) -> bool:
-        return isinstance(self.kernel, Precomputed) or self.kernel == "precomputed"
+        kernel = self.kernel
+        return (
+            kernel == "precomputed" if isinstance(kernel, str) else isinstance(kernel, Precomputed)
+        )
 
     def _start_from(self, earlier: Self, n_rows: int) -> tuple[Formulation, np.ndarray] | None:
         """The earlier fit's coef, row for row, if it had as many rows and the same classes."""
@@ -281,9 +288,15 @@ class BaseSVM(BaseEstimator):
             X = validate_data(self, X, reset=False, dtype=np.float64)[:, self.support_]
         else:
             X = validate_data(self, X, reset=False, **_ROWS)
-        arrays = self.support_vectors_, self.dual_coef_, self.intercept_, self.n_support_
+        sources = (
+            self.kernel_,
+            self.devices,
+            self.support_vectors_,
+            self.dual_coef_,
+            self.n_support_,
+        )
         with layout.float64_on(self.devices):
-            predictor = self._cache.get((self.kernel_, self.devices, *arrays), self._predictor)
+            predictor = self._cache.get(sources, self.intercept_.tolist(), self._predictor)
             return np.concatenate([finish(values) for values in predictor.values(X, only_signs)])
 
     def _predictor(self) -> Predictor:
@@ -315,17 +328,6 @@ class BaseSVM(BaseEstimator):
                 kernel = kernels.with_param(kernel, name.split("__")[1:], params.pop(name))
                 params["kernel"] = kernel
         return super().set_params(**params)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Devices belong to one process.
-        return {**super().__getstate__(), "devices": None}
-
-    def __sklearn_clone__(self) -> Self:
-        template = self._shallow_copy()
-        template.devices = None  # JAX's devices cannot be copied
-        clone = BaseEstimator.__sklearn_clone__(template)
-        clone.devices = self.devices
-        return clone
 
     def __sklearn_tags__(self) -> Tags:
         tags, kernel = super().__sklearn_tags__(), self.kernel

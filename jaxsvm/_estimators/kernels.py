@@ -31,6 +31,8 @@ def named_kernel(
 
 def _variance(X: Any, weight: np.ndarray) -> float:
     """The variance of all of X's entries, as if each row were repeated `weight` times."""
+    if not weight.all():
+        X, weight = X[weight > 0], weight[weight > 0]
     n, width = X.shape
     share = weight / (weight.sum() * width)
     mean = share @ (X @ np.ones(width))
@@ -72,6 +74,13 @@ def _traced_shape(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Any
 
 def count_items(X: Any) -> int:
     return X.shape[0] if hasattr(X, "shape") else len(X)
+
+
+def take_items(X: Any, index: Any) -> Any:
+    """Some rows of a data set, in the kind of container that its kernel expects."""
+    if not hasattr(X, "shape"):
+        return [X[i] for i in index]
+    return (X.tocsr() if sp.issparse(X) else getattr(X, "iloc", X))[np.asarray(index)]
 
 
 def call_on_matrices(kernel: Callable[..., Any], X: Any, Z: Any) -> np.ndarray:

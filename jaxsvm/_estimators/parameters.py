@@ -2,15 +2,38 @@
 
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
+from sklearn.base import BaseEstimator
 
+from jaxsvm._estimators.layout import Devices
 from jaxsvm._kernels.builtin import KERNEL_NAMES
 from jaxsvm._solvers.settings import SMO, ProjectedGradient, Solver
 
 SOLVER_NAMES: dict[str, type[Solver]] = {"smo": SMO, "projected_gradient": ProjectedGradient}
+
+
+class HasDevices(BaseEstimator):
+    """An estimator with a `devices` parameter, whose members JAX can neither copy nor pickle."""
+
+    devices: Devices
+
+    def _shallow_copy(self) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "devices": None}
+
+    def __sklearn_clone__(self) -> Self:
+        template = self._shallow_copy()
+        template.devices = None
+        clone = BaseEstimator.__sklearn_clone__(template)
+        clone.devices = self.devices
+        return clone
 
 
 def check_parameters(estimator: Any) -> None:

@@ -1,6 +1,7 @@
 """Decision values from the support vectors alone, through a few compiled shapes."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -117,16 +118,19 @@ def _sparse_rows(matrix: Any, size: int) -> SparseRows:
 
 
 class PredictorCache:
-    """Holds a predictor while the objects that it was built from stay. Copies start empty."""
+    """Holds a predictor while what it was built from stays. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._entry: tuple[tuple[Any, ...], Predictor] | None = None
+        self._entry: tuple[Any, Any, Predictor] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return PredictorCache, ()
 
-    def get(self, sources: tuple[Any, ...], build: Any) -> Predictor:
+    def get(
+        self, objects: tuple[Any, ...], values: Any, build: Callable[[], Predictor]
+    ) -> Predictor:
+        """Rebuild unless the `objects` are the same ones as before, and the `values` are equal."""
         entry = self._entry
-        if entry is None or any(a is not b for a, b in zip(entry[0], sources, strict=True)):
-            entry = self._entry = sources, build()
-        return entry[1]
+        if entry is None or entry[1] != values or not all(map(operator.is_, entry[0], objects)):
+            entry = self._entry = objects, values, build()
+        return entry[2]

@@ -48,6 +48,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             raise ValueError("y has only one class. A classifier needs rows of at least two.")
         self.class_weight_ = self._class_weights(labels, sample_weight)
         weight = sample_weight * self.class_weight_[labels]
+        if not weight.any():
+            raise ValueError("class_weight times sample_weight is zero for every row.")
         if len(self.classes_) == 2:
             return Data(X, 2.0 * labels - 1, sample_weight, weight, None)
         return Data(X, labels.astype(np.float64), sample_weight, weight, len(self.classes_))
