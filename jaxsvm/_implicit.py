@@ -5,13 +5,15 @@ each group's sum fixed, which is one linear system, whatever the number of param
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, linear_call
+from jax.custom_derivatives import SymbolicZero
 
+from jaxsvm._core.device import map_members
 from jaxsvm._core.record import Record
 from jaxsvm._core.shards import Shards
 from jaxsvm._dual import Dual
@@ -26,6 +28,8 @@ from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._status import Status
 
 _RIDGE = 1e-12  # of the kernel's scale: eigenvalues well below it count as zero
+_NULL_PASSES = 10
+_MOST_PRODUCTS = 5000
 
 
 class Solution(Record):
@@ -69,31 +73,42 @@ def _optimum(capacity: int, parameters: Any, index: Array | None, solution: Solu
 def _optimum_jvp(capacity: int, primals: Any, tangents: Any) -> Any:
     parameters, index, solution = primals
     values, tree = jax.tree.flatten(_first_order_only(parameters))
-    changes = dict(enumerate(jax.tree.leaves(tangents[0])))
-    changes = {k: change for k, change in changes.items() if not isinstance(change, SymbolicZero)}
     kernel, rows, dual = tree.unflatten(values)
+    if ops.is_sparse(rows):
+        raise NotImplementedError("A fit on sparse rows has no derivative. Pass X.toarray().")
+
+    # NaN goes in as well as out, so that in reverse mode it reaches arguments that no tile reads.
+    is_walkover = (solution.status == Status.ONE_CLASS) & (index is not None)
+    validity = jnp.where((solution.status == Status.CONVERGED) | is_walkover, 1, jnp.nan)
+    changes = {
+        k: validity * change
+        for k, change in enumerate(jax.tree.leaves(tangents[0]))
+        if not isinstance(change, SymbolicZero)
+    }
 
     def conditions(moved: dict[int, Array]) -> tuple[Array, Array, Array]:
         leaves = [moved.get(k, value) for k, value in enumerate(values)]
         return _conditions(*tree.unflatten(leaves), index, solution)
 
-    d_beta, d_g, d_objective = jax.jvp(conditions, ({k: values[k] for k in changes},), (changes,))[1]
+    d_beta, d_g, d_objective = jax.jvp(conditions, ({k: values[k] for k in changes},), (changes,))[
+        1
+    ]
 
     n_rows, free = len(dual.p) // dual.copies, solution.can_rise & solution.can_fall
     source = Source.create(kernel, rows, jnp.ones(ops.count_rows(rows), bool), False, Shards())
     matrix = source.matrix(index, n_rows, "float64")
-    solve = functools.partial(_least_norm_solution, capacity)
-    d_free = linear_call(solve, solve, (matrix, dual, free), d_g)
+    d_free = _least_norm_solution(matrix, dual, free, d_g, capacity)
 
     # A level is a weighted mean of g, and K is symmetric, so K·d_free itself is not needed.
     weights = dual.members * _level_weights(dual, solution)
     columns, wanted = jnp.arange(n_rows, dtype=jnp.int32), dual.per_row(free) > 0
-    pull = lax.map(lambda w: matrix.multiply(columns, dual.per_row(w), wanted), weights)
+    pull = map_members(lambda w: matrix.multiply(columns, dual.per_row(w), wanted), weights, True)
     d_levels = jnp.sum(weights * d_g, axis=1) - jnp.sum(pull * dual.per_row(d_free), axis=1)
 
-    validity = jnp.where(solution.status == Status.CONVERGED, 1, jnp.nan)
-    d_optimum = tuple(validity * d for d in (d_beta + d_free, d_levels, d_objective))
-    return _optimum(capacity, *primals), d_optimum
+    d_optimum = d_beta + d_free, d_levels, d_objective
+    return _optimum(capacity, *primals), tuple(
+        jnp.where(is_walkover, 0, validity * d) for d in d_optimum
+    )
 
 
 def _conditions(
@@ -107,19 +122,25 @@ def _conditions(
 
     coef = dual.per_row(beta)
     places = jnp.arange(len(coef)) if index is None else index
-    columns = places if isinstance(kernel, Precomputed) else ops.take_rows(rows, places)
+    own = rows if index is None else ops.take_rows(rows, index)
+    columns = places if isinstance(kernel, Precomputed) else own
     support = Support.of(dual.per_row(beta != 0) > 0)
 
     def product(weights: Array, wanted: Support) -> Array:
-        queries = ops.take_rows(rows, ops.take(places, wanted.order))
+        queries = ops.take_rows(own, wanted.order)
         f = expand(kernel, queries, columns, weights, support, wanted.counts[0])[0]
         return jnp.zeros_like(f).at[wanted.order].add(f)
 
-    g = dual.gradient(product(dual.per_row(moved), Support.of(dual.per_row(solution.sets_level) > 0)))
+    g = dual.gradient(
+        product(dual.per_row(moved), Support.of(dual.per_row(solution.sets_level) > 0))
+    )
+    # The Lagrangian. Its multipliers come from f, since the solver's g is rough far from the level.
+    f = product(coef, support)
+    multipliers = lax.stop_gradient(dual.gradient(f)) - dual.spread(solution.levels)
     objective = (
-        jnp.sum(dual.p * beta + (solution.g - dual.spread(solution.levels)) * moved)
+        jnp.sum(dual.p * beta + jnp.where(beta != 0, multipliers, 0) * moved)
         + jnp.sum(solution.levels * dual.total)
-        - jnp.sum(coef * product(coef, support)) / 2
+        - jnp.sum(coef * f) / 2
     )
     return moved, g, objective
 
@@ -131,11 +152,10 @@ def _level_weights(dual: Dual, solution: Solution) -> Array:
     return weights / dual.spread(dual.group_sum(jnp.asarray(weights)).clip(1))
 
 
-def _least_norm_solution(capacity: int, system: tuple[Matrix, Dual, Array], rhs: Array) -> Array:
-    matrix, dual, free = system
-
-    def direct() -> Array:
-        return solve_free_system(matrix, dual, free, rhs, _pseudo_inverse, capacity)
+def _least_norm_solution(
+    matrix: Matrix, dual: Dual, free: Array, rhs: Array, capacity: int
+) -> Array:
+    """The free system's solution: by factorisation if it fits, else by conjugate gradients."""
 
     def centred(x: Array) -> Array:
         x = jnp.where(free, x, 0)
@@ -146,28 +166,71 @@ def _least_norm_solution(capacity: int, system: tuple[Matrix, Dual, Array], rhs:
         f = matrix.multiply(columns, dual.per_row(x), dual.per_row(free) > 0)
         return centred(dual.per_variable(f))
 
-    def iterative() -> Array:
-        b = centred(rhs)
-        x = jax.scipy.sparse.linalg.cg(apply, b, tol=1e-8, maxiter=5000)[0]
-        return jnp.where(jnp.linalg.norm(apply(x) - b) <= 1e-4 * jnp.linalg.norm(b), x, jnp.nan)
+    def direct(b: Array) -> Array:
+        return solve_free_system(matrix, dual, free, b, _by_factorisation, capacity)
 
-    return direct() if len(free) <= capacity else lax.cond(free.sum() <= capacity, direct, iterative)
+    def iterative(b: Array) -> Array:
+        sample = matrix.part(ops.where_true(free)[0][:16] // dual.copies).dense()
+        return centred(_by_products(apply, centred(b), jnp.max(jnp.abs(sample))))
+
+    def solve(_: Any, b: Array) -> Array:
+        if len(free) <= capacity:
+            return direct(b)
+        return lax.cond(free.sum() <= capacity, direct, iterative, b)
+
+    return lax.custom_linear_solve(apply, rhs, solve, symmetric=True)
 
 
-def _pseudo_inverse(system: Array, rhs: Array, scale: Array) -> Array:
-    """A⁺b from one factorisation of A + εI, where R = ε(A + εI)⁻¹ keeps only A's null space."""
+def _by_factorisation(system: Array, rhs: Array, scale: Array) -> Array:
     ridge = _RIDGE * scale
     factors = jax.scipy.linalg.lu_factor((system + ridge * jnp.eye(len(rhs))).T)
+    return _pseudo_inverse(functools.partial(jax.scipy.linalg.lu_solve, factors), rhs, ridge)
 
-    # Six passes of I − R² clear the null space; then (R + R² + R³)/ε is A⁻¹ on what is left.
-    def apply(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        kept, x = state
-        x = ridge * jax.scipy.linalg.lu_solve(factors, x)
-        ends_pass = (k < 12) & (k % 2 == 1)
-        kept = jnp.where(ends_pass, kept - x, kept)
-        return kept, jnp.where(ends_pass, kept, jnp.where((k >= 12) & (k < 14), kept + x, x))
 
-    return lax.fori_loop(0, 15, apply, (rhs, rhs))[1] / ridge
+def _by_products(apply: Callable[[Array], Array], rhs: Array, scale: Array) -> Array:
+    """NaN if the iteration does not settle."""
+    ridge = _RIDGE * scale
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, error, x, residual, direction = state
+        image = apply(direction) + ridge * direction
+        length = error / jnp.vdot(direction, image)
+        x, residual = x + length * direction, residual - length * image
+        smaller = jnp.vdot(residual, residual)
+        return count + 1, smaller, x, residual, residual + smaller / error * direction
+
+    def solve(b: Array) -> Array:
+        size = jnp.vdot(b, b)
+        _, error, x, *_ = lax.while_loop(
+            lambda state: (state[1] > 1e-16 * size) & (state[0] < _MOST_PRODUCTS),
+            step,
+            (jnp.array(0), size, jnp.zeros_like(b), b, b),
+        )
+        return jnp.where(error <= 1e-10 * size, x, jnp.nan)
+
+    return _pseudo_inverse(solve, rhs, ridge)
+
+
+def _pseudo_inverse(solve: Callable[[Array], Array], rhs: Array, ridge: Array) -> Array:
+    """A⁺b from solves with A + εI, where R = ε(A + εI)⁻¹ keeps only A's null space.
+
+    Passes of I − R² clear that space from b, and (R + R²)/ε is A⁻¹ on what is left. One more pass
+    clears what rounding put back. Where R²b is negligible, the inverse alone is applied.
+    """
+
+    def keep_null(x: Array, _: None) -> tuple[Array, Array]:
+        x = ridge * solve(x)
+        return x, x
+
+    def one_pass(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, x = state
+        once, twice = lax.scan(keep_null, x, length=2)[1]
+        is_clear = jnp.sum(1e12 * twice**2 - once**2) <= 0
+        inverts = (left == 2) | (is_clear & (left > 2))
+        x = jnp.where(inverts, (once + twice) / ridge, x - twice)
+        return jnp.where(is_clear, 0, left - 1), x
+
+    return lax.while_loop(lambda s: s[0] > 0, one_pass, (jnp.array(_NULL_PASSES + 2), rhs))[1]
 
 
 @jax.custom_jvp

@@ -20,10 +20,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsvm._core.device import map_members
-from jaxsvm._core.record import Record
+from jaxsvm._core.record import Record, is_traced
 
 Values = list[Any]
 Program = Callable[[Values], Any]
+
+_SMALL = 2**14  # elements
 
 
 class Pair(Record):
@@ -209,7 +211,16 @@ def _evaluate(*flat: Array, boundary: _Boundary) -> Any:
         values = boundary.layout.unflatten(flat)
         if boundary.paired:
             return _narrow_now(boundary.program(_widen_now(values)))
-        return boundary.program(_widen(values))
+        return boundary.program([_widen_cheaply(value) for value in values])
+
+
+def _widen_cheaply(value: Any) -> Any:
+    """Small host values stay there: `jit` takes them in faster than `asarray` does."""
+    if isinstance(value, float | np.ndarray | np.generic) and np.size(value) <= _SMALL:
+        value = np.asarray(value)
+        return value.astype(np.float64, copy=False) if value.dtype.kind == "f" else value
+    is_ready = isinstance(value, Array) and value.dtype == np.float64 and not value.weak_type
+    return value if is_ready else _widen([value])[0]
 
 
 def _trace(boundary: _Boundary, kinds: Sequence[Any]) -> Any:
@@ -221,16 +232,16 @@ def _trace(boundary: _Boundary, kinds: Sequence[Any]) -> Any:
 def _bind(program: Program, values: Values, paired: bool, in_turn: bool) -> Any:
     flat, layout = jax.tree.flatten(values)
     boundary = _Boundary(program, layout, paired, in_turn)
-    if _nothing_is_tracing(flat):
+    if not (is_traced(flat) or is_staging()):
         return _evaluate(*flat, boundary=boundary)
     flat = [jnp.asarray(x) for x in flat]
     results = _primitive.bind(*flat, boundary=boundary)
     return _trace(boundary, [jax.typeof(x) for x in flat]).out_tree.unflatten(results)
 
 
-def _nothing_is_tracing(flat: Values) -> bool:
-    # Under `jit` even an operation on constants gives a tracer.
-    return not any(isinstance(x, jax.core.Tracer) for x in (*flat, _probe.bind()))
+def is_staging() -> bool:
+    """Whether a program is being built, as by `jit`: even work on constants then gives tracers."""
+    return isinstance(_probe.bind(), jax.core.Tracer)
 
 
 def _lower(context: Any, *flat: Any, boundary: _Boundary) -> Any:
