@@ -35,7 +35,16 @@ class Shards(Record):
 
     def own(self, x: Array) -> Array:
         """This shard's part of a gathered array."""
-        return x.reshape(self.count, -1)[lax.axis_index(self.axes)] if self.axes else x
+        if not self.axes:
+            return x
+        return x.reshape(self.count, -1, *x.shape[1:])[lax.axis_index(self.axes)]
+
+    def map_gathered(self, function: Callable[[Array], Array], rows: Array) -> Array:
+        """This shard's part of a row-wise `function` of all rows, a shard's worth at a time."""
+        padded = jnp.pad(rows, ((0, -len(rows) % self.count), (0, 0)), "edge")
+        pieces = padded.reshape(self.count, -1, rows.shape[1])
+        results = lax.map(lambda piece: self.own(function(self.gather(piece))), pieces)
+        return results.reshape(-1, *results.shape[2:])[: len(rows)]
 
     def sum_before(self, x: Array) -> Array:
         """The sum of a scalar over the shards that precede this one."""
@@ -43,6 +52,15 @@ class Shards(Record):
             return jnp.zeros_like(x)
         earlier = jnp.arange(self.count) < lax.axis_index(self.axes)
         return jnp.sum(self.gather(x[None]), where=earlier)
+
+
+def stacked(tree: Any) -> Any:
+    """Add a first axis, along which each shard's own values can leave `shard_map` and return."""
+    return jax.tree.map(lambda x: x[None], tree)
+
+
+def unstacked(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +87,7 @@ class RowSharding:
         return Shards(self.axes)
 
     def along(self, axis: int) -> PartitionSpec:
-        return PartitionSpec(*[None] * axis, self.axes or None)
+        return PartitionSpec(*[None] * axis, self.axes) if self.axes else self.whole
 
     def run(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """`function` on each shard's own rows, given the specs of its inputs and outputs."""

@@ -12,7 +12,7 @@ from jaxsvm._core.float64 import in_float64, rounded
 from jaxsvm._core.record import Record, describe, is_traced
 from jaxsvm._core.shards import RowSharding, Shards
 from jaxsvm._gram import inputs
-from jaxsvm._gram.expansion import Support, expand
+from jaxsvm._gram.expansion import Support, expand, expand_for_signs
 from jaxsvm._gram.rows import Rows
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._machines import multiclass
@@ -92,7 +92,8 @@ class Model(Record):
             return jax.vmap(lambda model: model.evaluate(queries, as_labels))(self)
         sharding = RowSharding.of(self.exact_coef, -1), RowSharding.of(queries, 0)
         model = self.replace(info=None, formulation=None)
-        kind = "values" if not as_labels or self.formulation.is_regressor else "labels"
+        is_regressor = self.formulation is not None and self.formulation.is_regressor
+        kind = "labels" if as_labels and not is_regressor else "values"
         return rounded(in_float64(_evaluate, model, queries, kind=kind, sharding=sharding))
 
     def __repr__(self) -> str:
@@ -114,34 +115,54 @@ def _evaluate(
     model: Model, queries: Rows, kind: str, sharding: tuple[RowSharding, RowSharding]
 ) -> tuple[Array, Array]:
     of_model, of_queries = sharding
-    if of_model.axes:
-        specs = jax.tree.map(lambda _: of_model.whole, model).replace(
-            rows=of_model.along(0), exact_coef=of_model.along(model.exact_coef.ndim - 1),
-            support_list=of_model.along(0),
-        )  # fmt: skip
-        run = functools.partial(_evaluate_locally, kind, of_model.shards)
-        return of_model.run(run, (specs, of_model.whole), of_model.whole)(model, queries)
+    if of_model.axes and of_queries.axes != of_model.axes:
+        of_queries = RowSharding()
+    shards, whole = of_model.shards, of_model.whole
 
-    def on_own_queries(model: Model, queries: Rows) -> tuple[Array, Array]:
-        values, status = _evaluate_locally(kind, Shards(), model, queries)
-        return values, of_queries.shards.max(status)
+    def on_shard(model: Model, queries: Rows) -> tuple[Array, Array]:
+        if of_model.axes:
+            model = model.replace(support_list=_own_support(model.support_list, shards))
+        sums = functools.partial(_decision_values, model, kind, shards)
+        values = (
+            shards.map_gathered(sums, queries)
+            if of_model.axes and of_queries.axes
+            else sums(queries)
+        )
+        status = of_queries.shards.max(inputs.rows_status(model.kernel, queries))
+        values += jnp.where(status == Status.CONVERGED, 0, jnp.nan)
+        is_overflow = ~jnp.isfinite(values).all() & jnp.isfinite(model.exact_intercept).all()
+        status = jnp.where((status == Status.CONVERGED) & is_overflow, Status.OVERFLOW, status)
+        results = values if kind == "values" else _labels(values, model.n_classes)
+        return results, of_queries.shards.max(status)
 
-    specs = of_queries.whole, of_queries.along(0)
-    return of_queries.run(on_own_queries, specs, specs[::-1])(model, queries)
+    specs = jax.tree.map(lambda _: whole, model).replace(
+        rows=of_model.along(0), exact_coef=of_model.along(model.exact_coef.ndim - 1)
+    )
+    run, of_rows = (of_model if of_model.axes else of_queries).run, of_queries.along(0)
+    return run(on_shard, (specs, of_rows), (of_rows, whole))(model, queries)
 
 
-def _evaluate_locally(kind: str, shards: Shards, model: Model, queries: Rows) -> tuple[Array, Array]:
-    status = inputs.rows_status(model.kernel, queries)
+def _own_support(support: Support, shards: Shards) -> Support:
+    """The list of this shard's rows alone."""
+    places, n_groups = jnp.arange(len(support.order)), len(support.counts)
+    listed = jnp.searchsorted(jnp.cumsum(support.counts), places, "right", method="compare_all")
+    group = shards.own(jnp.full_like(listed, n_groups).at[support.order].min(listed, mode="drop"))
+    return Support.of(group < n_groups, group, n_groups)
+
+
+def _decision_values(model: Model, kind: str, shards: Shards, queries: Rows) -> Array:
     queries = inputs.in_form_of(queries, model.rows)
-    sums = expand(model.kernel, queries, model.rows, model.exact_coef.T, model.support_list)
-    values = shards.sum(multiclass.pair_values(sums) if model.n_classes else sums[0])
-    values += model.exact_intercept + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
-    is_overflow = ~jnp.isfinite(values).all() & jnp.isfinite(model.exact_intercept).all()
-    status = jnp.where((status == Status.CONVERGED) & is_overflow, Status.OVERFLOW, status)
-    if kind == "values":
-        return values, status
+    terms = model.kernel, queries, model.rows, model.exact_coef.T, model.support_list
+    if kind == "labels" and not model.n_classes and not shards.axes:
+        return expand_for_signs(*lax.stop_gradient((*terms, model.exact_intercept)))
+    sums = expand(*terms)
+    values = multiclass.pair_values(sums) if model.n_classes else sums[0]
+    return shards.sum(values) + model.exact_intercept
+
+
+def _labels(values: Array, n_classes: int | None) -> Array:
     values = lax.stop_gradient(values)
-    if not model.n_classes:
-        return jnp.where(jnp.isnan(values), jnp.nan, jnp.where(values > 0, 1.0, -1.0)), status
-    winner = jnp.argmax(multiclass.count_votes(values, model.n_classes), axis=1)
-    return jnp.where(jnp.isnan(values).any(axis=1), -1, winner), status
+    if not n_classes:
+        return jnp.where(jnp.isnan(values), jnp.nan, jnp.where(values > 0, 1.0, -1.0))
+    winner = jnp.argmax(multiclass.count_votes(values, n_classes), axis=1)
+    return jnp.where(jnp.isnan(values).any(axis=1), -1, winner)

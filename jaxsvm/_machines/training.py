@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxsvm._core.device import map_members
 from jaxsvm._core.float64 import in_float64
 from jaxsvm._core.record import Record, is_traced
-from jaxsvm._core.shards import RowSharding, Shards
+from jaxsvm._core.shards import RowSharding, Shards, stacked, unstacked
 from jaxsvm._free_system import largest_system
 from jaxsvm._gram import inputs
 from jaxsvm._gram.expansion import Support
@@ -21,8 +21,9 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._machines import multiclass
 from jaxsvm._machines.formulations import Formulation, class_weights
 from jaxsvm._machines.tasks import Info, Outcome, Task, begin_tasks, conclude_tasks, outcome_of
+from jaxsvm._solvers import driver
 from jaxsvm._solvers.driver import Progress, drive
-from jaxsvm._solvers.phases import Problem, State
+from jaxsvm._solvers.phases import Phase, Problem, State
 from jaxsvm._solvers.settings import Solver
 from jaxsvm._status import Status, first_that_holds
 
@@ -66,7 +67,14 @@ def train(training: Training, solver: Solver, progress: Progress | None = None) 
     """Fit, under any transformation. Faults in the values come back as a status."""
     sharding = RowSharding.of(training.rows, 0)
     if sharding.axes:
-        return in_float64(_solve_sharded, training, solver, sharding=sharding)
+        return in_float64(
+            _solve_sharded,
+            training,
+            solver,
+            drives_itself=True,
+            sharding=sharding,
+            progress=progress,
+        )
     fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, (training, solver))
     trained, solutions = in_float64(_solve, *fixed, drives_itself=True, progress=progress)
     if not is_traced(training.replace(start=None)):
@@ -107,7 +115,9 @@ def _solve(
 
 
 @jax.jit
-def _begin(training: Training, solver: Solver, shards: Shards) -> tuple[Source, Task, Problem, State]:
+def _begin(
+    training: Training, solver: Solver, shards: Shards
+) -> tuple[Source, Task, Problem, State]:
     kernel, rows, y, tasks = training.kernel, training.rows, training.y, training.tasks()
     n_problems = len(tasks.y) * (tasks.y.shape[1] / len(y)) ** 2
     store = not shards.axes and solver.stores_matrix(kernel, rows, n_problems)
@@ -124,12 +134,14 @@ def _conclude(
     training: Training, tasks: Task, problems: Problem, states: State
 ) -> tuple[Trained, Solution]:
     solutions, outcomes = conclude_tasks(tasks, problems, states)
-    coef, intercept, info = training.join(tasks, outcomes, problems.dual.shards)
+    shards = problems.dual.shards
+    coef, intercept, info = training.join(tasks, outcomes, shards)
+    # The list is of all shards' rows, so that the model is right wherever it is moved.
     if training.n_classes:
-        labels = training.y.astype(jnp.int32)
-        support = Support.of(jnp.any(jnp.abs(coef) > 0, axis=0), labels, training.n_classes)
+        mask, labels = jnp.any(jnp.abs(coef) > 0, axis=0), training.y.astype(jnp.int32)
+        support = Support.of(*shards.gather((mask, labels)), training.n_classes)
     else:
-        support = Support.of(jnp.abs(coef) > 0)
+        support = Support.of(shards.gather(jnp.abs(coef) > 0))
     return Trained(coef, intercept, info, support), solutions
 
 
@@ -137,7 +149,9 @@ def _differentiable(training: Training, solutions: Solution, capacity: int) -> t
     def one(member: tuple[Task, Solution]) -> Outcome:
         task, solution = member
         dual = task.dual(Shards())
-        solution = with_derivative(training.kernel, training.rows, task.index, dual, solution, capacity)
+        solution = with_derivative(
+            training.kernel, training.rows, task.index, dual, solution, capacity
+        )
         return outcome_of(task.formulation, dual, solution)
 
     tasks = training.tasks()
@@ -147,18 +161,76 @@ def _differentiable(training: Training, solutions: Solution, capacity: int) -> t
     return coef, intercept, info.objective
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _solve_on_shards(training: Training, solver: Solver, sharding: RowSharding) -> Trained:
+def _solve_sharded(
+    training: Training, solver: Solver, sharding: RowSharding, progress: Progress | None
+) -> Trained:
+    """`_solve` on each shard's own rows. Between the host's calls, each keeps its own state."""
+    if is_traced((training, solver)):
+        return _solve_on_shards(sharding, training, solver)
+    setup, held, summary = _begin_on_shards(sharding, training, solver)
+
+    def advance(phase: Phase, _: State) -> State:
+        nonlocal held
+        held, summary = _advance_on_shards(sharding, phase, training.rows, solver, setup, held)
+        return summary
+
+    driver.follow(summary, advance, progress)
+    return _conclude_on_shards(sharding, training.replace(rows=None, kernel=None), setup, held)
+
+
+def _specs(sharding: RowSharding, training: Training) -> tuple[Training, Trained]:
+    """Which parts of a fit's input and of its result are split by rows."""
     rows, whole, coef = sharding.along(0), sharding.whole, sharding.along(bool(training.n_classes))
     start = None if training.start is None else (whole, coef)
-    specs = training.replace(
+    given = training.replace(
         kernel=whole, rows=rows, y=rows, weight=rows, formulation=whole, start=start
     )
-    return sharding.run(
-        lambda training, solver: _solve(training, solver, shards=sharding.shards)[0],
-        (specs, whole),
-        Trained(coef, whole, whole, rows),  # type: ignore[arg-type]
-    )(training, solver)
+    return given, Trained(coef, whole, whole, whole)  # type: ignore[arg-type]
+
+
+def _summary(states: State) -> State:
+    """Each member's scalars, on which all shards agree."""
+    return jax.tree.map(lambda x: x if x.ndim == 1 else None, states)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _begin_on_shards(sharding: RowSharding, training: Training, solver: Solver) -> Any:
+    def begin(training: Training, solver: Solver) -> Any:
+        *setup, states = _begin(training, solver, sharding.shards)
+        return stacked(setup), stacked(states), _summary(states)
+
+    own, whole = sharding.along(0), sharding.whole
+    specs = _specs(sharding, training)[0], whole
+    return sharding.run(begin, specs, (own, own, whole))(training, solver)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _advance_on_shards(sharding: RowSharding, phase: Phase, *args: Any) -> tuple[State, State]:
+    def advance(rows: Rows, solver: Solver, setup: Any, held: State) -> tuple[State, State]:
+        (source, _, problems), states = unstacked((setup, held))
+        states = driver.advance_slice(phase, source.replace(rows=rows), problems, solver, states)
+        return stacked(states), _summary(states)
+
+    own, whole = sharding.along(0), sharding.whole
+    return sharding.run(advance, (own, whole, own, own), (own, whole))(*args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _conclude_on_shards(sharding: RowSharding, training: Training, *args: Any) -> Trained:
+    def conclude(training: Training, setup: Any, held: State) -> Trained:
+        return _conclude(training, *unstacked((*setup[1:], held)))[0]
+
+    (given, result), own = _specs(sharding, training), sharding.along(0)
+    return sharding.run(conclude, (given, own, own), result)(training, *args)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solve_on_shards(sharding: RowSharding, training: Training, solver: Solver) -> Trained:
+    def solve(training: Training, solver: Solver) -> Trained:
+        return _solve(training, solver, shards=sharding.shards)[0]
+
+    given, result = _specs(sharding, training)
+    return sharding.run(solve, (given, sharding.whole), result)(training, solver)
 
 
 @_solve_on_shards.defjvp
@@ -166,7 +238,3 @@ def _refuse_derivative(*_: Any) -> Any:
     raise NotImplementedError(
         "A fit on sharded rows has no derivative. Put X on one device, or replicate it."
     )
-
-
-def _solve_sharded(training: Training, solver: Solver, sharding: RowSharding) -> Trained:
-    return _solve_on_shards(training, solver, sharding)

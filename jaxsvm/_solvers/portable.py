@@ -83,7 +83,8 @@ def _step(matrix: Array, box: Dual, spread: Array, last: _Climb) -> _Climb:
     """Look ahead, follow g, and project. A step that would lower the objective is dropped."""
     weight = last.run / (last.run + 3)
     ahead, g_ahead = weight * last.velocity, weight * last.g_velocity
-    stiffness = last.curvature * spread
+    # The second term keeps the levels at which a variable meets its two bounds apart in float32.
+    stiffness = last.curvature * spread + 1e-4 / (box.upper - box.lower).clip(1 / _FAR)
     x, level = _project(box, (last.x + ahead) * stiffness + last.g + g_ahead, 1 / stiffness)
     velocity = x - last.x
     g_velocity = -jnp.sum(matrix * velocity, axis=1)
