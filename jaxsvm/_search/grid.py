@@ -185,6 +185,11 @@ class GridSearchCV(model_selection.GridSearchCV):
                 isinstance(index, numbers.Integral) and 0 <= int(index) < len(results["params"])
             ):
                 raise ValueError(f"refit must return the index of a candidate; got {index!r}.")
+            if (status := results["status"][index]) != "converged":
+                raise ValueError(
+                    f"refit chose candidate {index}, whose status is {status!r}. Choose among those "
+                    "whose 'status' in cv_results_ is 'converged'."
+                )
         elif metric is None:
             return {}
         else:

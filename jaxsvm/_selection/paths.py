@@ -76,6 +76,8 @@ def solve_paths(
     n_steps, shared = -(-len(fits) // width), opened.shared
     coef = np.zeros((width, *([shared.n_classes - 1] if shared.n_classes else []), len(shared.y)))
     earlier = None
+    # Without its source, the last stage is one program for all kernels.
+    closing = opened if shared.n_classes else opened.replace(source=None)
     for step in range(n_steps):
         started = time.perf_counter()
         due, follows = zip(*fits[step::n_steps], strict=True)
@@ -87,7 +89,7 @@ def solve_paths(
         start = earlier or batch[0], coef
         tasks, problems, states = _begin(opened, *batch, start, solver)
         states = drive(opened.source, problems, solver, states, progress)
-        ended = jax.tree.map(np.asarray, _conclude(opened, batch[2], tasks, problems, states))
+        ended = jax.tree.map(np.asarray, _conclude(closing, batch[2], tasks, problems, states))
         earlier, coef = batch[0], ended[0].coef
         seconds = (time.perf_counter() - started) / len(due)
         for lane, fit in enumerate(due):

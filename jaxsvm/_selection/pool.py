@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
+from threadpoolctl import threadpool_limits
 
 from jaxsvm._core.device import current_device
 from jaxsvm._machines.training import Training
@@ -89,11 +90,14 @@ class Pool:
         self._lanes = 1  # it never falls, so that smaller groups reuse the compiled programs
 
     def __enter__(self) -> Self:
+        # LAPACK's own threads spin while they wait for a core, and ours fill every core.
+        self._limits = threadpool_limits(1, "blas")
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._is_stopped.set()
         self._executor.shutdown(wait=False, cancel_futures=True)
+        self._limits.restore_original_limits()
 
     def run(self, batches: Iterable[list[Group]]) -> Events:
         """Yield results in the order that they end. A batch is asked for only when it is due."""
