@@ -8,6 +8,8 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+SMALLEST_KERNEL_LOOP = 32
+
 
 class Device(NamedTuple):
     is_cpu: bool
@@ -45,6 +47,10 @@ def as_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     """Call a loop of small operations as one native function on a CPU.
 
     XLA otherwise dispatches each operation of each iteration, which costs ten times the arithmetic.
+    Every loop in the function must work on at least `SMALLEST_KERNEL_LOOP` values a pass: XLA gives
+    smaller loops this treatment itself, and aborts on one inside another. Long reductions, sorts
+    and matrix products are library calls, and cannot be inside either. XLA also aborts on an array
+    that the function reads but does not use.
     """
     if not current_device().is_cpu:
         return function(*args)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm._core.device import as_one_kernel, current_device
+from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, current_device
 from jaxsvm._core.record import Record
 from jaxsvm._core.shards import Shards
 from jaxsvm._gram import rows as ops
@@ -36,12 +36,14 @@ class Stored(Record):
     def dense(self) -> Array:
         return self.values
 
-    def multiply(self, columns: Array, weights: Array, wanted: Array | None = None) -> Array:
+    def multiply(
+        self, columns: Array, weights: Array, wanted: Array | None = None, few: bool = False
+    ) -> Array:
         """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0."""
-        size = len(self.values)
+        size = self.values.shape[1]
         if not current_device().is_cpu and 2 * len(columns) > size:
             return self.multiply_all(jnp.zeros(size).at[columns].add(weights))
-        if not current_device().is_cpu:
+        if not current_device().is_cpu or size < SMALLEST_KERNEL_LOOP:
             rows = take(self.values, columns)
             return jnp.matmul(weights.astype(rows.dtype), rows, precision="highest").astype(float)
 
@@ -52,7 +54,7 @@ class Stored(Record):
 
             return lax.fori_loop(0, -(-count // _STORED_ROWS_PER_STEP), step, jnp.zeros(size))
 
-        columns, weights, count = _compact(columns, weights, _STORED_ROWS_PER_STEP)
+        columns, weights, count = compact(columns, weights, _STORED_ROWS_PER_STEP)
         return as_one_kernel(
             add_rows, self.values, columns, weights.astype(self.values.dtype), count
         )
@@ -118,13 +120,20 @@ class Computed(Record):
         rows = self.prepared().rows
         return ops.block(self.kernel, rows, rows, self._guarded).astype(self.dtype)
 
-    def multiply(self, columns: Array, weights: Array, wanted: Array | None = None) -> Array:
+    def rows_at(self, index: Array) -> Array:
+        """K[index, :]."""
+        values = ops.block(self.kernel, self._take(index), self.prepared().rows, self._guarded)
+        return values.astype(self.dtype)
+
+    def multiply(
+        self, columns: Array, weights: Array, wanted: Array | None = None, few: bool = False
+    ) -> Array:
         """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0.
 
-        Rows outside the mask `wanted` may be left at 0.
+        Rows outside the mask `wanted` may be left at 0. `few` says that most weights are 0.
         """
-        height, width = self._tile_shape(len(columns))
-        columns, weights, count = _compact(columns, weights, width)
+        height, width = self._tile_shape(len(columns), few, wanted is None)
+        columns, weights, count = compact(columns, weights, width)
         order, n_rows = (None, self.count) if wanted is None else where_true(wanted)
 
         def add_columns(j: Array, total: Array) -> Array:
@@ -160,20 +169,22 @@ class Computed(Record):
         """K @ weights in float64."""
         return self.multiply(jnp.arange(self.size, dtype=jnp.int32), weights)
 
-    def _tile_shape(self, n_columns: int) -> tuple[int, int]:
+    def _tile_shape(self, n_columns: int, few: bool, is_all_rows: bool) -> tuple[int, int]:
         device = current_device()
-        # A working set changes about half its coefficients, so its tiles are narrower and taller.
-        width = min(device.tile_columns // self.shards.count, max(n_columns // 2, 1))
-        tallest = device.tile_rows * max(1, min(4, device.tile_columns // width))
-        if ops.is_sparse(self.rows):
-            tallest *= 8  # each tile expands its columns again
-        return -(-self.size // -(-self.size // tallest)), max(1, width)
+        # The last tile of columns is half empty on average, so fewer columns get narrower tiles.
+        narrowing = 1 if not device.is_cpu else 8 if few else 4 if n_columns <= 1024 else 2
+        width = max(1, min(device.tile_columns // narrowing // self.shards.count, n_columns))
+        tallest = device.tile_rows * min(16, max(1, device.tile_columns // width) ** 2)
+        tallest = tallest if is_all_rows else device.tile_rows // 2
+        if ops.is_sparse(self.rows):  # each tile expands its columns again
+            tallest = 8 * device.tile_rows
+        return -(-self.size // -(-self.size // tallest)), width
 
 
 Matrix = Stored | Computed
 
 
-def _compact(columns: Array, weights: Array, multiple: int) -> tuple[Array, Array, Array]:
+def compact(columns: Array, weights: Array, multiple: int) -> tuple[Array, Array, Array]:
     """Put the weights that are not 0 first, and pad with zero weights on the first column."""
     order, count = where_true(weights != 0)
     padding = 0, -len(order) % multiple

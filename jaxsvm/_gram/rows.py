@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm._core.device import current_device
 from jaxsvm._gram.sparse import SparseRows, sparse_block
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import RBF, Linear, Precomputed
@@ -38,7 +39,17 @@ def take_rows(rows: Rows, index: Array) -> Rows:
 
 def where_true(mask: Array) -> tuple[Array, Array]:
     """All positions, with the true ones first and in order; and how many are true."""
-    return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask, dtype=jnp.int32)
+    if not current_device().is_cpu:
+        return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask, dtype=jnp.int32)
+
+    def place(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        order, count = carry
+        position = jnp.where(mask[i], count, len(mask) - 1 - (i - count))
+        return lax.dynamic_update_index_in_dim(order, i, position, 0), count + mask[i]
+
+    start = jnp.zeros(len(mask), jnp.int32), jnp.int32(0)
+    # XLA compiles a loop of scalars as one native function.
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(mask)), place, start)
 
 
 def prepare(kernel: Kernel, rows: Rows, centre: Array, dtype: Any) -> Rows:

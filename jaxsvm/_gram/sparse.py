@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm._core.device import as_one_kernel, bucket, current_device
+from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, bucket, current_device
 from jaxsvm._core.record import Record
 from jaxsvm._kernels.base import Combination, Kernel
 from jaxsvm._kernels.builtin import Additive
 
 _CHUNK = 8  # entries per chunk
 _CHUNKS_PER_STEP = 512
-_DENSE_ELEMENTS = 2**22  # the most that is expanded at a time
+_DENSE_ELEMENTS = 2**23  # the most that is expanded at a time
 
 
 class SparseRows(Record):
@@ -104,14 +104,16 @@ class SparseRows(Record):
             return total.at[row].set(lax.fori_loop(first, first + self.n_chunks[row], add_chunk, at_zero))
 
         start = jnp.broadcast_to(at_zero, (len(self), *at_zero.shape))
-        if not current_device().is_cpu:
+        if not current_device().is_cpu or at_zero.size < SMALLEST_KERNEL_LOOP:
             return self._fold(add_chunks, start)
         # On a CPU, XLA vectorises the slice of a row but not a gather of several.
         return as_one_kernel(lambda start: lax.fori_loop(0, len(self), add_row, start), start)
 
 
 def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows) -> Array:
-    """K(left, right), expanding a few of the right rows at a time."""
+    """K(left, right), expanding a few rows of the shorter side at a time."""
+    if len(left) < len(right):
+        return sparse_block(kernel, right, left).T
 
     def block(part: Kernel, dense: Array) -> Array:
         if isinstance(part, Combination):

@@ -263,7 +263,7 @@ class HistogramIntersection(Additive):
     needs_non_negative_features = True
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
-        return jnp.minimum(x, z)
+        return gamma * jnp.minimum(x, z)
 
 
 class Precomputed(Kernel):

@@ -105,5 +105,7 @@ def failure_message(status: Status, training: Training) -> str:
     sums = np.bincount(np.unique(y, return_inverse=True)[1], weight)
     least, most = sums[sums > 0].min(), sums.max()
     # Rounded down, so that the value shown is itself feasible.
-    largest = np.floor(2e6 * least / (least + most) * (1 + 1e-12)) / 1e6
+    largest = 2 * least / (least + most)
+    digit = 10 ** (np.floor(np.log10(largest)) - 5)
+    largest = np.floor(largest / digit * (1 + 1e-12)) * digit
     return f"{status.message} The largest feasible nu here is {largest:g}."

@@ -16,8 +16,9 @@ from jax import Array, lax
 from jaxsvm._core.device import current_device, map_members
 from jaxsvm._core.record import is_traced
 from jaxsvm._gram.source import Source
-from jaxsvm._solvers.phases import Phase, Problem, State, advance
+from jaxsvm._solvers.phases import Phase, advance
 from jaxsvm._solvers.settings import Solver
+from jaxsvm._solvers.state import Problem, State
 
 Progress = Callable[[State], None]
 _SLICE = 1e9  # nanoseconds of modelled work
@@ -57,11 +58,11 @@ def _advance_if(
     problem: Problem,
     solver: Solver,
     state: State,
-    work_limit: Array | float,
+    budget: Array | float,
 ) -> State:
     # A loop of at most one pass: unlike `cond`, it is skipped under `vmap` if no member needs it.
     def once(carry: tuple[Array, State]) -> tuple[Array, State]:
-        return jnp.array(False), advance(phase, source, problem, solver, carry[1], work_limit)
+        return jnp.array(False), advance(phase, source, problem, solver, carry[1], budget)
 
     return lax.while_loop(lambda carry: carry[0], once, (condition, state))[1]
 
@@ -76,7 +77,7 @@ def advance_slice(
     def member(budget: Array, both: tuple[Problem, State]) -> tuple[Array, State]:
         problem, before = both
         is_due = (before.phase == phase) & (budget > 0)
-        after = _advance_if(is_due, phase, source, problem, solver, before, before.work + budget)
+        after = _advance_if(is_due, phase, source, problem, solver, before, budget)
         return budget - (after.work - before.work), after
 
     if device.is_cpu and n_members > 1:

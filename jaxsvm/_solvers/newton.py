@@ -129,6 +129,9 @@ def _solve_for(
     def gradient(point: _Point) -> Array:
         return dual.p - point.f - (point.beta - centre) / sigma
 
+    def product(change: Array) -> Array:
+        return matrix.multiply(jnp.arange(len(free), dtype=jnp.int32), change, few=True)
+
     def cholesky_solve(system: Array, rhs: Array, scale: Array) -> Array:
         ridge = jnp.maximum(1 / sigma, 1e-14 * scale) * jnp.eye(len(rhs))
         # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
@@ -140,11 +143,11 @@ def _solve_for(
     rank = jnp.arange(len(free), dtype=float)
     is_last_free = free & (rank == dual.spread(dual.group_max(rank, free)))
     change = pinned - start.beta + is_last_free * dual.spread(dual.total - dual.group_sum(pinned))
-    point = _Point(jnp.where(free, start.beta + change, pinned), start.f + matrix.multiply_all(change))
+    point = _Point(jnp.where(free, start.beta + change, pinned), start.f + product(change))
 
     change = solve_free_system(matrix, dual, free, gradient(point), cholesky_solve, len(free))
     change = jnp.where(free, change, 0)
-    point = _Point(point.beta + change, point.f + matrix.multiply_all(change))
+    point = _Point(point.beta + change, point.f + product(change))
     g, n_free = gradient(point), dual.group_sum(free)
     level = dual.group_sum(jnp.where(free, g, 0)) / n_free
     level = jnp.where(n_free > 0, level, middle(*dual.extremes(point.beta, g)))

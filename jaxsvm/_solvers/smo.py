@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxsvm._core.device import current_device
 from jaxsvm._dual import Dual, middle
+from jaxsvm._gram.cache import RowCache
 from jaxsvm._gram.matrix import Matrix
 from jaxsvm._solvers.steps import Block
 from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
@@ -30,6 +31,7 @@ class _Goal(NamedTuple):
     dtype: str
     tolerance: Array
     max_steps: Array
+    cache: RowCache | None
 
 
 def first_memory(dual: Dual) -> Array:
@@ -58,7 +60,7 @@ def smo_round(
     max_steps: Array,
 ) -> Move:
     """Cut the gap of a part of the problem, but not far below `tolerance`."""
-    goal = _Goal(solve_block, dtype, tolerance, max_steps)
+    goal = _Goal(solve_block, dtype, tolerance, max_steps, move.cache)
     if _shrinks(dual):
         return improve(matrix, dual, move, functools.partial(_solve_active_set, goal))
     is_whole = len(move.memory) >= len(dual.p)
@@ -66,13 +68,7 @@ def smo_round(
 
 
 def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> tuple[Array, Effort]:
-    n = len(beta)
-    offset = dual.p - dual.spread(dual.levels(beta, dual.p))
-    wants_to_move = beta != jnp.where(offset > 0, dual.upper, dual.lower)
-    # With few violators left on their bounds, the set holds the solution and is worth finishing.
-    is_settled = jnp.sum(wants_to_move & ~dual.is_free(beta)) < n * T("SET", 0.1)
-    share = jnp.where(is_settled, T("AF2", 0.01), T("AF", 0.1))
-    tolerance = jnp.maximum(share * dual.gap(beta, dual.p), _OVERSHOOT * goal.tolerance)
+    n, tolerance = len(beta), _active_set_tolerance(goal.tolerance, dual, beta)
     max_steps = jnp.minimum(goal.max_steps, int(T("AS", 20)) * n)
 
     def one_round(carry: tuple[Move, Array]) -> tuple[Move, Array]:
@@ -82,23 +78,34 @@ def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> t
         is_open = dual.gap(move.beta, dual.gradient(move.f)) > tolerance
         return move, is_open & (done < move.effort.steps) & (move.effort.steps < max_steps)
 
-    # Where entries are dear, a larger working set computes fewer of them per step.
-    size = int(T("Q", current_device().working_set * (2 if matrix.entry_cost > 0.7 else 1)))
+    cache = None if goal.cache is None else goal.cache.for_part(matrix)
+    # Where entries are dear and not kept, a larger working set computes fewer of them per step.
+    size = int(T("Q", current_device().working_set * (2 if matrix.entry_cost > 0.7 and cache is None else 1)))
     working_set = first_working_set(n, min(size, max(n, current_device().working_set)) // 64 * 64)
     effort = Effort(jnp.zeros_like(max_steps), jnp.zeros(()), jnp.zeros(()))
-    start = Move(beta, jnp.zeros(n), working_set, effort), jnp.array(True)
+    start = Move(beta, jnp.zeros(n), working_set, effort, cache), jnp.array(True)
     move, _ = lax.while_loop(lambda carry: carry[1], one_round, start)
     return move.beta, move.effort
+
+
+def _active_set_tolerance(tolerance: Array, dual: Dual, beta: Array) -> Array:
+    top, bottom = dual.extremes(beta, dual.p)
+    offset = dual.p - dual.spread(dual.levels(beta, dual.p))
+    wants_to_move = beta != jnp.where(offset > 0, dual.upper, dual.lower)
+    # With few violators left on their bounds, the set holds the solution and is worth finishing.
+    is_settled = jnp.mean(wants_to_move & ~dual.is_free(beta)) < T("SET", 0.1)
+    share = jnp.where(is_settled, T("AF2", 0.01), T("AF", 0.1))
+    return jnp.maximum(share * jnp.max(top - bottom), _OVERSHOOT * tolerance)
 
 
 def _solve_working_set(
     goal: _Goal, is_whole: bool, matrix: Matrix, dual: Dual, beta: Array
 ) -> tuple[Array, Effort]:
     size, values = len(beta), matrix.dense().astype(goal.dtype)
-    top, bottom = dual.extremes(beta, dual.p)
-    gap = jnp.maximum(jnp.max(top - bottom), goal.tolerance)
     # Precision in a part is wasted when the variables outside it are about to move.
     share, sweeps = (1e-3, 50) if is_whole else (T("WF", 0.1), int(T("WS", 4)))
+    top, bottom = dual.extremes(beta, dual.p)
+    gap = jnp.maximum(jnp.max(top - bottom), goal.tolerance)
     g = (dual.p - dual.spread(middle(top, bottom))) / gap
     block = Block(
         g=g.clip(-1e15, 1e15).astype(goal.dtype),
@@ -111,5 +118,5 @@ def _solve_working_set(
         tolerance=jnp.maximum(share, _OVERSHOOT * goal.tolerance / gap).astype(goal.dtype),
         max_steps=jnp.minimum(goal.max_steps, sweeps * size).astype(jnp.int32),
     )
-    beta, steps = goal.solve_block(values, block)
-    return beta, Effort(steps, float(size * size), 0.6 * size * steps)
+    solved, steps = goal.solve_block(values, block)
+    return solved, Effort(steps, float(size * size), 0.6 * size * steps)
