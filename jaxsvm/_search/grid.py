@@ -8,15 +8,16 @@ from typing import Any, Self
 import joblib
 import numpy as np
 from sklearn import model_selection
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import indexable
 
 from jaxsvm._estimators.base import BaseSVM, _check_weights
 from jaxsvm._estimators.kernels import count_items
 from jaxsvm._estimators.layout import Devices
-from jaxsvm._estimators.parameters import check_parameters
+from jaxsvm._estimators.parameters import HasDevices, check_parameters
 from jaxsvm._estimators.progress import ProgressBar
+from jaxsvm._search.grid_hosts import Hosts
 from jaxsvm._search.grid_plan import make_candidates
 from jaxsvm._search.grid_results import Ledger
 from jaxsvm._search.grid_run import Run
@@ -25,7 +26,7 @@ from jaxsvm._search.grid_tables import Inputs, Split
 from jaxsvm._selection.pool import Pool
 
 
-class GridSearchCV(model_selection.GridSearchCV):
+class GridSearchCV(model_selection.GridSearchCV, HasDevices):
     """Cross-validate every candidate of a grid, and refit the best.
 
     It is scikit-learn's search, for this package's estimators alone or at the end of a `Pipeline`.
@@ -87,7 +88,7 @@ class GridSearchCV(model_selection.GridSearchCV):
         return_train_score: bool = False,
         devices: Devices = None,
     ) -> None:
-        vars(self).update({name: v for name, v in locals().items() if name != "self"})
+        self.__dict__.update({name: v for name, v in locals().items() if name != "self"})
 
     def fit(
         self, X: Any, y: Any = None, *, groups: Any = None, sample_weight: Any = None, **params: Any
@@ -115,15 +116,18 @@ class GridSearchCV(model_selection.GridSearchCV):
                 "No candidate is a jaxsvm estimator, or a Pipeline that ends in one. Check that "
                 "param_grid is not empty, and use scikit-learn's GridSearchCV for other estimators."
             )
-        done = itertools.count(1 + len(ledger.errors))
+        hosts = Hosts(self.devices or svms[0].devices)
+        share = hosts.share_of(list(candidates.values()))
         n_cores = joblib.effective_n_jobs(-1 if self.n_jobs is None else self.n_jobs)
-        with Pool(self.devices or svms[0].devices, n_cores) as pool:
-            run = Run(inputs, splits, scoring, self.return_train_score, pool)
-            with ProgressBar(
-                type(self).__name__, len(grid) * len(splits), "fit", self.verbose
-            ) as bar:
-                run.evaluate(list(candidates.values()), ledger, lambda: bar.show(next(done)))
-            fitted = {
+        with Pool(hosts.local_devices, n_cores) as pool:
+            run, done = (
+                Run(inputs, splits, scoring, self.return_train_score, pool),
+                itertools.count(1),
+            )
+            with ProgressBar("GridSearchCV", len(share) * len(splits), "fit", self.verbose) as bar:
+                run.evaluate(share, ledger, lambda: bar.show(next(done)))
+            hosts.exchange(ledger, share, splits)
+            fitted: dict[str, Any] = {
                 "cv_results_": ledger.results(),
                 "multimetric_": ledger.is_multimetric,
                 "n_splits_": len(splits),
@@ -157,7 +161,7 @@ class GridSearchCV(model_selection.GridSearchCV):
         splitter = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))
         rows = np.arange(count_items(X))  # indexing it turns masks into row numbers
         splits = [Split(rows[train], rows[test]) for train, test in splitter.split(X, y, groups)]
-        if not splits or not all(len(part) for split in splits for part in split):  # type: ignore[arg-type]
+        if not splits or not all(len(part) for split in splits for part in split):
             raise ValueError(
                 "cv must give at least one split, each with training rows and test rows. If it is "
                 "a generator, it may be used up: pass a list."
@@ -187,7 +191,7 @@ class GridSearchCV(model_selection.GridSearchCV):
                 raise ValueError(f"refit must return the index of a candidate; got {index!r}.")
             if (status := results["status"][index]) != "converged":
                 raise ValueError(
-                    f"refit chose candidate {index}, whose status is {status!r}. Choose among those "
+                    f"refit chose candidate {index}, whose status is {status!r}. Choose one "
                     "whose 'status' in cv_results_ is 'converged'."
                 )
         elif metric is None:
@@ -196,14 +200,3 @@ class GridSearchCV(model_selection.GridSearchCV):
             index = results[f"rank_test_{metric}"].argmin()
             best = {"best_score_": results[f"mean_test_{metric}"][index]}
         return best | {"best_index_": index, "best_params_": results["params"][index]}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Devices belong to one process.
-        return {**super().__getstate__(), "devices": None}
-
-    def __sklearn_clone__(self) -> Self:
-        template = object.__new__(type(self))
-        vars(template).update(vars(self), devices=None)  # JAX's devices cannot be copied
-        clone = BaseEstimator.__sklearn_clone__(template)
-        clone.devices = self.devices
-        return clone

@@ -59,9 +59,15 @@ class Candidate(NamedTuple):
         if not has_earlier_steps(self.model):
             return None
         last = self.model.steps[-1][0]
-        return self.key(lambda name: name.split("__")[0] != last)
+        return self._key(lambda name: name.split("__")[0] != last)
 
-    def key(self, counts: Callable[[str], bool]) -> Any:
+    @property
+    def kernel_key(self) -> Any:
+        """Equal for candidates that differ only in C, ν or ε."""
+        own = [last_name(self.model, name) for name in ("C", "nu", "epsilon")]
+        return self._key(lambda name: name not in own)
+
+    def _key(self, counts: Callable[[str], bool]) -> Any:
         """Equal for candidates that surely agree in the parameters whose names count."""
         return frozenset(
             (name, type(value), value if isinstance(value, str | numbers.Number) else id(value))
@@ -116,7 +122,7 @@ class Planner:
     ) -> None:
         self._inputs, self._fail, self._with_train = inputs, fail, scores_training_rows
         # Every fit takes the same shapes, so that all of them share compiled code.
-        self._size = max(sum(map(len, split)) for split in splits)  # type: ignore[arg-type]
+        self._size = max(sum(map(len, split)) for split in splits)
         self._n_scored = bucket(
             self._size if self._with_train else max(len(s.test) for s in splits)
         )
@@ -157,9 +163,7 @@ class Planner:
         def add(candidate: Candidate, number: int) -> None:
             svm = candidate.svm
             fold, formulation = table.fold(svm, number), svm._formulation()
-            # Candidates that differ only in their formulation have the same kernel and solver.
-            own = [last_name(candidate.model, name) for name in vars(formulation)]
-            rest = candidate.key(lambda name: name not in own)
+            rest = candidate.kernel_key
             if (rest, number) not in kernels:
                 kernel, solver = svm._kernel(fold.data.X, fold.data.sample_weight), svm._solver()
                 key = type(svm), _contents((kernel, solver))

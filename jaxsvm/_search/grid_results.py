@@ -1,6 +1,7 @@
 """Collect a grid search's scores and faults, and lay them out as `cv_results_`."""
 
 import collections
+import itertools
 import warnings
 from typing import Any
 
@@ -38,6 +39,31 @@ class Ledger:
                 filler = np.nan if self.error_score == "raise" else self.error_score
                 self.scores[part, metric] = np.full(self.seconds["fit"].shape, filler, float)
             self.scores[part, metric][cell] = value
+
+    def entries(self, candidates: list[int]) -> list[dict[str, Any]]:
+        """All that is known of these candidates, in plain values that `enter` takes."""
+        return [
+            {
+                "cell": cell,
+                "seconds": {name: seconds[cell] for name, seconds in self.seconds.items()},
+                "scores": [(*key, scores[cell]) for key, scores in self.scores.items()],
+                "is_multimetric": self.is_multimetric,
+                "error": self.errors.get(cell),
+                "status": self.unconverged.get(cell),
+            }
+            for cell in itertools.product(candidates, range(self.seconds["fit"].shape[1]))
+        ]
+
+    def enter(self, entry: dict[str, Any]) -> None:
+        cell = entry["cell"][0], entry["cell"][1]
+        for name, seconds in entry["seconds"].items():
+            self.seconds[name][cell] = seconds
+        for part, metric, value in entry["scores"]:
+            self.record(cell, part, {metric: value} if entry["is_multimetric"] else value)
+        if entry["error"]:
+            self.errors[cell] = entry["error"]
+        if entry["status"]:
+            self.unconverged[cell] = Status(entry["status"])
 
     def results(self) -> dict[str, Any]:
         """The table. Candidates with a fault in any split share the last rank."""

@@ -71,7 +71,7 @@ class Run:
         status, cell = _status_of(event), event.tag
         ledger.seconds["fit"][cell.place] = event.seconds + cell.seconds
         split, svm = self._splits[cell.split], cell.candidate.svm
-        n_test, n_train = len(split.test), len(split.train)  # type: ignore[arg-type]
+        n_test, n_train = len(split.test), len(split.train)
         values = {"test": event.values[:n_test]}
         # A step may transform its own training rows in another way when it is fitted to them.
         if self._with_train and not cell.table.steps:

@@ -23,7 +23,7 @@ class KnownValues:
 
     def __init__(self, svm: BaseSVM, attributes: dict[str, Any], values: np.ndarray) -> None:
         self.svm, self._values = svm._shallow_copy(), values
-        vars(self.svm).update(attributes)
+        self.svm.__dict__.update(attributes)
         self.classes_ = attributes.get("classes_")
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,5 +1,6 @@
 """The rows that a grid search's SVMs see, after any earlier steps of a pipeline."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +36,7 @@ def has_earlier_steps(model: Any) -> bool:
 
 
 class Split(NamedTuple):
-    train: np.ndarray | None  # None for the refit, which trains on every row
+    train: Any  # row numbers; None for the refit, which trains on every row
     test: np.ndarray
 
 
@@ -51,8 +52,8 @@ class Inputs(NamedTuple):
         """On the given rows: the other parameters, and the last step's sample weights."""
 
         def is_per_row(value: Any) -> bool:
-            is_array = isinstance(value, list | tuple) or getattr(value, "shape", ())
-            return bool(is_array) and count_items(value) == count_items(self.X)
+            is_array = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+            return is_array and count_items(value) == count_items(self.X)
 
         params = {k: take(v, rows) if is_per_row(v) else v for k, v in self.params.items()}
         return params, params.pop(last_name(model, "sample_weight"), take(self.weight, rows))
@@ -109,9 +110,8 @@ class Table:
     def fold(self, svm: BaseSVM, number: int) -> Fold:
         """Only the training rows have weight, so `gamma="scale"` and "balanced" see only them."""
         class_weight = getattr(svm, "class_weight", None)
-        class_weight = (
-            tuple(class_weight.items()) if hasattr(class_weight, "items") else class_weight
-        )
+        if isinstance(class_weight, Mapping):
+            class_weight = tuple(class_weight.items())
         key = type(svm), svm._is_precomputed, class_weight, number
         if key not in self._folds:
             draft, train, weight = svm._shallow_copy(), self.splits[number].train, self.weight

@@ -87,6 +87,7 @@ class Pool:
         self._events: queue.SimpleQueue[Result | Failure | Future[None]] = queue.SimpleQueue()
         self._is_stopped = threading.Event()
         self._running: dict[Future[None], tuple[Any, Opened]] = {}
+        self._placed: dict[Any, tuple[Any, Any]] = {}  # the latest rows, and the device's copy
         self._lanes = 1  # it never falls, so that smaller groups reuse the compiled programs
 
     def __enter__(self) -> Self:
@@ -135,7 +136,8 @@ class Pool:
     def _submit(self, group: Group, layout: Layout, device: Any) -> Events:
         try:
             with jax.enable_x64(), jax.default_device(device):
-                opened = open_shared(group.training, layout.matrices > 0, device)
+                training = group.training.replace(rows=self._place(group.training.rows, device))
+                opened = open_shared(training, layout.matrices > 0, device)
         except Exception as error:
             yield from (Failure(fit.tag, error) for path in group.paths for fit in path)
             return
@@ -146,6 +148,12 @@ class Pool:
             future = self._executor.submit(self._work, opened, paths, layout, device)
             self._running[future] = device, opened
             future.add_done_callback(self._events.put)
+
+    def _place(self, rows: Any, device: Any) -> Any:
+        """The rows on the device, where successive kernels share one copy."""
+        if self._placed.get(device, [None])[0] is not rows:
+            self._placed[device] = rows, jax.device_put(rows, device)
+        return self._placed[device][1]
 
     def _next_event(self) -> Events:
         event = self._events.get()

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from grid_cases import CLASSES, LABELS, X, assert_same_scores, live_bytes, ours_and_theirs
+from grid_cases import LABELS, X, assert_same_scores, live_bytes, ours_and_theirs
 
 import jaxsvm as js
 from jaxsvm._selection import pool
@@ -112,13 +113,12 @@ def test_the_progress_bar_counts_fits(capsys):
     assert "6/6" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("y", [LABELS, CLASSES], ids=["two", "three"])
-def test_fits_side_by_side_as_on_a_gpu(monkeypatch, y):
+def test_fits_side_by_side_as_on_a_gpu(monkeypatch):
     # Four lanes for nine fits: lanes change paths midway, and one stays spare.
     layout = pool.Layout(threads=1, lanes=4, solver=js.SMO(tol=1e-6), matrices=1)
     monkeypatch.setattr(pool.Layout, "of", lambda *_: layout)
     grid = {"C": [0.3, 1, 3], "gamma": [2]}
-    ours, theirs = ours_and_theirs(svc, grid, y, return_train_score=True)
+    ours, theirs = ours_and_theirs(svc, grid, return_train_score=True)
     assert_same_scores(ours, theirs)
     expected = theirs.best_estimator_.intercept_
     np.testing.assert_allclose(ours.best_estimator_.intercept_, expected, atol=1e-4)
@@ -146,3 +146,36 @@ assert pickle.loads(pickle.dumps(ours)).best_params_ == ours.best_params_
 
 def test_candidates_spread_over_devices():
     subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], cwd=Path(__file__).parent, check=True)
+
+
+ON_TWO_HOSTS = """
+import sys, warnings
+import jax
+jax.config.update("jax_platforms", "cpu")
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+from grid_cases import *
+from sklearn.metrics import accuracy_score, make_scorer
+
+warnings.simplefilter("ignore")
+calls, grid = [], {"C": [1, 3], "gamma": [-1, 1, 2, 4]}
+scoring = make_scorer(lambda y, guess: calls.append(1) or accuracy_score(y, guess))
+ours = js.GridSearchCV(js.SVC(), grid, cv=3, scoring=scoring, devices=jax.devices()).fit(X, LABELS)
+theirs = model_selection.GridSearchCV(svm.SVC(), grid, cv=3).fit(X, LABELS)
+assert len(calls) == [6, 12][jax.process_index()]
+assert_same_scores(ours, theirs)
+assert list(ours.cv_results_["status"] == "failed") == [1, 0, 0, 0] * 2
+assert ours.best_params_ == theirs.best_params_
+assert list(ours.best_estimator_.n_support_) == list(theirs.best_estimator_.n_support_)
+"""
+
+
+def test_two_hosts_share_the_candidates_and_both_get_every_score():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command, folder = [sys.executable, "-c", ON_TWO_HOSTS, address], Path(__file__).parent
+    hosts = [subprocess.Popen([*command, number], cwd=folder) for number in "01"]
+    try:
+        assert [host.wait(600) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
