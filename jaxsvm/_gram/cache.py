@@ -10,7 +10,7 @@ from jaxsvm._gram.rows import take
 
 _DEAR_ENTRY = 1.2  # nanoseconds; below it, touching fresh memory costs more than it saves
 _MOST_ENTRIES = 2**27  # the cache is zeroed before use, so a larger one would slow easy fits
-_ROWS_PER_FILL = 128
+_ROWS_PER_FILL = 64
 
 
 class RowCache(Record):
@@ -27,7 +27,7 @@ class RowCache(Record):
             return None
         n = matrix.size
         slots = min(max(3072, n // 5), n + _ROWS_PER_FILL, min(_MOST_ENTRIES, memory * 2**17) // n)
-        if matrix.entry_cost < _DEAR_ENTRY or min(slots, n) <= 4 * _ROWS_PER_FILL:
+        if matrix.entry_cost < _DEAR_ENTRY or min(slots, n) <= 512:
             return None
         return cls(jnp.zeros((slots, n), matrix.dtype), jnp.full(n, -1, jnp.int32), jnp.int32(0))
 

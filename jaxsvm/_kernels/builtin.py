@@ -92,7 +92,9 @@ class Additive(Kernel):
         return 0.3 + 0.04 * width
 
 
-def _inner_products(left: Array, right: Array) -> Array:
+def _inner_products(left: Array, right: Array, weights: Array) -> Array:
+    """Σ weights·x·z for every pair. The side with fewer rows takes the weights."""
+    left, right = (left * weights, right) if len(left) < len(right) else (left, right * weights)
     return jnp.matmul(left, right.T, precision="highest")
 
 
@@ -103,7 +105,7 @@ class DotProduct(Additive):
         return gamma * x * z
 
     def sum_terms(self, left: Array, right: Array, unrolled: int = 16) -> Array:
-        return _inner_products(left, right * self.feature_weights(left.shape[1], left.dtype))
+        return _inner_products(left, right, self.feature_weights(left.shape[1], left.dtype))
 
     def entry_cost(self, width: int) -> float:
         return 0.25 + 0.0045 * width
@@ -171,7 +173,10 @@ class RBF(Decaying):
 
     def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
         rows = super().prepare(X, centre, dtype)
-        return rows, jnp.sum(self.feature_weights(X.shape[1], dtype) * rows**2, axis=1)
+        gamma = self.feature_weights(X.shape[1], dtype)
+        if jnp.ndim(self.gamma):
+            return rows, jnp.sum(gamma * rows**2, axis=1)
+        return rows, gamma[0] * jnp.sum(rows * rows, axis=1)  # this form needs no n × d copy
 
     def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
         return self.reduced_block(left, right, guarded, lambda values: values)
@@ -184,7 +189,7 @@ class RBF(Decaying):
 
         def expanded() -> Array:
             weights = 2 * self.feature_weights(x.shape[1], x.dtype)
-            return reduce(jnp.exp(_inner_products(x, z * weights) - x_norms[:, None] - z_norms))
+            return reduce(jnp.exp(_inner_products(x, z, weights) - x_norms[:, None] - z_norms))
 
         def direct() -> Array:
             return reduce(self.link(self.sum_terms(x, z, unrolled=4)))

@@ -1,5 +1,6 @@
 """Check a fit's arguments, pad them to a shared size, and explain a fit that failed."""
 
+import math
 from typing import Any
 
 import jax
@@ -79,9 +80,23 @@ def pad_rows(values: Any, size: int, axes: tuple[int, ...] = (0,), mode: str = "
         widths = [(0, size - n if axis in padded else 0) for axis, n in enumerate(x.shape)]
         if not any(after for _, after in widths):
             return x
-        return (np.pad if isinstance(x, np.ndarray) else jnp.pad)(x, widths, mode)  # type: ignore[operator]
+        if not isinstance(x, np.ndarray):
+            return jnp.pad(x, widths, mode)
+        result = _aligned_zeros([n + after for n, (_, after) in zip(x.shape, widths, strict=True)], x.dtype)
+        result[tuple(map(slice, x.shape))] = x
+        for axis in padded if mode == "edge" else ():
+            lines = np.moveaxis(result, axis, 0)
+            lines[x.shape[axis] :] = lines[x.shape[axis] - 1]
+        return result
 
     return ops.map_rows(pad, values)
+
+
+def _aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """Zeros that start on a 64-byte boundary, which lets a CPU device use them without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.zeros(size + 64, np.uint8)
+    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def padded(training: Training, size: int) -> Training:

@@ -6,7 +6,11 @@ transformation the same phases run inside one `while_loop`.
 """
 
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread, main_thread
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +26,8 @@ from jaxsvm._solvers.state import Problem, State
 
 Progress = Callable[[State], None]
 _SLICE = 1e9  # nanoseconds of modelled work
+_ROWS_PER_THREAD = 4096  # with fewer, threads cost more than they save
+_MOST_THREADS = 8
 
 
 def drive(
@@ -30,7 +36,43 @@ def drive(
     """Advance every state until it is done. `problems` and `states` have a leading batch axis."""
     if is_traced(states):
         return map_members(lambda member: _finish(source, solver, *member), (problems, states))
+    n_threads = min(os.cpu_count() or 1, states.f.size // _ROWS_PER_THREAD, len(states.f) // 2, _MOST_THREADS)
+    # A caller that has threads of its own is already using the cores.
+    if n_threads > 1 and current_device().is_cpu and current_thread() is main_thread():
+        return _drive_on_threads(source, problems, solver, states, progress, n_threads)
     return follow(states, lambda phase, s: advance_slice(phase, source, problems, solver, s), progress)
+
+
+def _drive_on_threads(
+    source: Source,
+    problems: Problem,
+    solver: Solver,
+    states: State,
+    progress: Progress | None,
+    n_threads: int,
+) -> State:
+    """Deal the members out to threads, since the inner loop of SMO runs on one core."""
+    n_members = len(states.phase)
+    hands = np.arange(-(-n_members // n_threads) * n_threads).reshape(-1, n_threads).T
+    solver = jax.tree.map(float, solver).replace(cache_size=solver.memory / n_threads)
+
+    def deal(tree: Any) -> list[Any]:
+        return [jax.tree.map(lambda x, i=i: np.take(x, i, axis=0, mode="clip"), tree) for i in hands]
+
+    def advance_hand(phase: Phase, problems: Problem, states: State) -> State:
+        with jax.enable_x64():
+            return jax.tree.map(np.asarray, advance_slice(phase, source, problems, solver, states))
+
+    def advance_all(phase: Phase, states: State) -> State:
+        parts = pool.map(functools.partial(advance_hand, phase), dealt, deal(states))
+        return jax.tree.map(lambda *x: np.stack(x, 1).reshape(-1, *x[0].shape[1:])[:n_members], *parts)
+
+    problems, states = jax.tree.map(np.asarray, (problems, states))
+    pool, dealt = ThreadPoolExecutor(n_threads), deal(problems)
+    try:
+        return follow(states, advance_all, progress)
+    finally:
+        pool.shutdown(wait=False)  # Ctrl-C need not wait for the slice to end
 
 
 def follow(states: State, advance: Callable[[Phase, State], State], progress: Progress | None) -> State:
