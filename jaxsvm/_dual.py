@@ -98,7 +98,9 @@ class Dual(Record):
             offered = jnp.minimum(room, amount)
             before = self.shards.sum_before(offered.sum()) + jnp.cumsum(offered) - offered
             share = jnp.clip(amount - before, 0, room)
-            moved = jnp.where(share >= room * (1 - _ROUNDING), bound, beta + jnp.sign(missing) * share)
+            moved = jnp.where(
+                share >= room * (1 - _ROUNDING), bound, beta + jnp.sign(missing) * share
+            )
             return jnp.where(share > noise + _ROUNDING * amount, moved, beta)
 
         return lax.fori_loop(0, 2 * len(self.total), fill, beta)
@@ -125,7 +127,9 @@ class Dual(Record):
             settled = (jnp.abs(excess) <= 1e-15 * size) | (better == shift)
             return jnp.where(settled, shift, better), low, high, settled.all(), steps + 1
 
-        bounds = jnp.maximum(*(jnp.nan_to_num(jnp.abs(b), posinf=0) for b in (self.lower, self.upper)))
+        bounds = jnp.maximum(
+            *(jnp.nan_to_num(jnp.abs(b), posinf=0) for b in (self.lower, self.upper))
+        )
         reach = self.group_max(jnp.abs(point) + bounds, live).clip(0) + jnp.abs(self.total)
         start = jnp.clip(shift, -reach, reach), -reach, reach, jnp.array(False), jnp.array(0)
         shift = lax.while_loop(lambda state: ~state[3] & (state[4] < 200), refine, start)[0]

@@ -50,7 +50,9 @@ def solve_free_system(
         scale = jnp.max(jnp.abs(jnp.diagonal(values)), initial=1e-300)
         # With P = I − axes·axesᵀ, this is PKP + scale·(I − P), and the identity on the padding.
         product = jnp.matmul(values, axes, precision="highest")
-        inner = jnp.sum(axes[:, :, None] * product[:, None], axis=0) + scale * jnp.eye(axes.shape[1])
+        inner = jnp.sum(axes[:, :, None] * product[:, None], axis=0) + scale * jnp.eye(
+            axes.shape[1]
+        )
         half = product - jnp.sum(axes[:, :, None] * inner, axis=1) / 2
         for axis, correction in zip(axes.T, half.T, strict=True):
             values -= axis[:, None] * correction + correction[:, None] * axis

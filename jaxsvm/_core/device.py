@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 SMALLEST_KERNEL_LOOP = 32
+_GPU_MEMBERS = 64  # that run side by side; each holds a tile and a block of the kernel
 
 
 class Device(NamedTuple):
@@ -59,8 +60,9 @@ def as_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
 
 def map_members(function: Callable[[Any], Any], members: Any, in_turn: bool = False) -> Any:
     """Map over the leading axis: in turn on a CPU, where loops then end early, else side by side."""
-    if len(jax.tree.leaves(members)[0]) == 1:
+    n_members = len(jax.tree.leaves(members)[0])
+    if n_members == 1:
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], members)))
     if in_turn or current_device().is_cpu:
         return lax.map(function, members)
-    return jax.vmap(function)(members)
+    return lax.map(function, members, batch_size=min(n_members, _GPU_MEMBERS))

@@ -35,7 +35,9 @@ class RowCache(Record):
         """An empty cache for a part of this one's matrix, and no larger than this one."""
         return self.suited_to(part, self.values.size // 2**17)
 
-    def multiply(self, matrix: Computed, columns: Array, weights: Array) -> tuple["RowCache", Array]:
+    def multiply(
+        self, matrix: Computed, columns: Array, weights: Array
+    ) -> tuple["RowCache", Array]:
         """The cache with the rows that were missing, and `matrix.multiply(columns, weights)`."""
         is_missing = (weights != 0) & (take(self.slot_of, columns) < 0)
         missing, _, count = compact(columns, is_missing, _ROWS_PER_FILL)
@@ -48,7 +50,9 @@ class RowCache(Record):
             cache, done = carry
             index = lax.dynamic_slice_in_dim(missing, done, _ROWS_PER_FILL)
             places = jnp.arange(_ROWS_PER_FILL, dtype=jnp.int32)
-            values = lax.dynamic_update_slice_in_dim(cache.values, matrix.rows_at(index), cache.used, 0)
+            values = lax.dynamic_update_slice_in_dim(
+                cache.values, matrix.rows_at(index), cache.used, 0
+            )
             index = jnp.where(done + places < count, index, matrix.size)
             slot_of = cache.slot_of.at[index].set(cache.used + places, mode="drop")
             added = jnp.minimum(count - done, _ROWS_PER_FILL)

@@ -150,7 +150,9 @@ class Computed(Record):
                 places = start + jnp.arange(height, dtype=jnp.int32)
                 if order is None and self.index is None:
                     left = self._prepared(
-                        ops.map_rows(lambda x: lax.dynamic_slice_in_dim(x, start, height), self.rows)
+                        ops.map_rows(
+                            lambda x: lax.dynamic_slice_in_dim(x, start, height), self.rows
+                        )
                     )
                 else:
                     left = self._take(places if order is None else take(order, places))
@@ -188,5 +190,8 @@ def compact(columns: Array, weights: Array, multiple: int) -> tuple[Array, Array
     """Put the weights that are not 0 first, and pad with zero weights on the first column."""
     order, count = where_true(weights != 0)
     padding = 0, -len(order) % multiple
-    weights, columns = jnp.pad(take(weights, order), padding), jnp.pad(take(columns, order), padding)
+    weights, columns = (
+        jnp.pad(take(weights, order), padding),
+        jnp.pad(take(columns, order), padding),
+    )
     return jnp.where(weights != 0, columns, columns[0]), weights, count

@@ -96,11 +96,15 @@ def error_scale(kernel: Kernel, rows: Rows, centre: Array, guarded: bool) -> Arr
         return jnp.sqrt(jnp.max(jnp.abs(rows), axis=1))
     width = rows.shape[1]
 
-    def total(function: Callable[..., Array], weights: Callable[..., Array], centred: bool) -> Array:
+    def total(
+        function: Callable[..., Array], weights: Callable[..., Array], centred: bool
+    ) -> Array:
         gamma = weights(width, jnp.float64)
         if is_sparse(rows):
             at_zero = function(jnp.zeros(width), gamma).sum()
-            return rows.sum_entries(lambda values, columns: function(values, gamma[columns]), at_zero)
+            return rows.sum_entries(
+                lambda values, columns: function(values, gamma[columns]), at_zero
+            )
         return function(rows - centre if centred else rows, gamma).sum(axis=1)
 
     squared = kernel.rounding(total, guarded and not is_sparse(rows))

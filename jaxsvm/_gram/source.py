@@ -24,7 +24,9 @@ class Source(Record):
     shards: Shards
 
     @classmethod
-    def create(cls, kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards) -> "Source":
+    def create(
+        cls, kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards
+    ) -> "Source":
         """`used` masks the rows that count for centring."""
         if ops.is_sparse(rows) or isinstance(kernel, Precomputed):
             centre = jnp.zeros(())
@@ -43,7 +45,9 @@ class Source(Record):
         values = self.rows if isinstance(self.kernel, Precomputed) else values
         if values is None:
             cost = round(1000 * ops.entry_cost(self.kernel, self.rows))
-            return Computed(self.kernel, self.rows, self.centre, index, count, dtype, cost, self.shards)
+            return Computed(
+                self.kernel, self.rows, self.centre, index, count, dtype, cost, self.shards
+            )
         return Stored(values) if index is None else Stored(values).part(index)
 
     def entry_cost(self, dtype: str) -> float:

@@ -101,7 +101,9 @@ class SparseRows(Record):
                 return part + gain(self.columns[chunk].astype("uint32"), self.values[chunk])
 
             first = self.first_chunk[row]
-            return total.at[row].set(lax.fori_loop(first, first + self.n_chunks[row], add_chunk, at_zero))
+            return total.at[row].set(
+                lax.fori_loop(first, first + self.n_chunks[row], add_chunk, at_zero)
+            )
 
         start = jnp.broadcast_to(at_zero, (len(self), *at_zero.shape))
         if not current_device().is_cpu or at_zero.size < SMALLEST_KERNEL_LOOP:

@@ -82,7 +82,9 @@ def pad_rows(values: Any, size: int, axes: tuple[int, ...] = (0,), mode: str = "
             return x
         if not isinstance(x, np.ndarray):
             return jnp.pad(x, widths, mode)
-        result = _aligned_zeros([n + after for n, (_, after) in zip(x.shape, widths, strict=True)], x.dtype)
+        result = _aligned_zeros(
+            [n + after for n, (_, after) in zip(x.shape, widths, strict=True)], x.dtype
+        )
         result[tuple(map(slice, x.shape))] = x
         for axis in padded if mode == "edge" else ():
             lines = np.moveaxis(result, axis, 0)

@@ -108,7 +108,9 @@ def outcome_of(formulation: Formulation, dual: Dual, solution: Solution) -> Outc
     scale = jnp.where(is_failure(status), jnp.nan, 1) / jnp.where(margin > 0, margin, 1)
     intercept, f = solution.levels.mean(), (dual.p - solution.g)[:: dual.copies]
     info = Info(status, scale * solution.gap, scale**2 * solution.objective, solution.steps)
-    return Outcome(scale * dual.per_row(solution.beta), scale * intercept, scale * (f + intercept), info)
+    return Outcome(
+        scale * dual.per_row(solution.beta), scale * intercept, scale * (f + intercept), info
+    )
 
 
 _begin_now, _conclude_now = jax.jit(begin_tasks), jax.jit(conclude_tasks)

@@ -36,11 +36,15 @@ def drive(
     """Advance every state until it is done. `problems` and `states` have a leading batch axis."""
     if is_traced(states):
         return map_members(lambda member: _finish(source, solver, *member), (problems, states))
-    n_threads = min(os.cpu_count() or 1, states.f.size // _ROWS_PER_THREAD, len(states.f) // 2, _MOST_THREADS)
+    n_threads = min(
+        os.cpu_count() or 1, states.f.size // _ROWS_PER_THREAD, len(states.f) // 2, _MOST_THREADS
+    )
     # A caller that has threads of its own is already using the cores.
     if n_threads > 1 and current_device().is_cpu and current_thread() is main_thread():
         return _drive_on_threads(source, problems, solver, states, progress, n_threads)
-    return follow(states, lambda phase, s: advance_slice(phase, source, problems, solver, s), progress)
+    return follow(
+        states, lambda phase, s: advance_slice(phase, source, problems, solver, s), progress
+    )
 
 
 def _drive_on_threads(
@@ -57,7 +61,9 @@ def _drive_on_threads(
     solver = jax.tree.map(float, solver).replace(cache_size=solver.memory / n_threads)
 
     def deal(tree: Any) -> list[Any]:
-        return [jax.tree.map(lambda x, i=i: np.take(x, i, axis=0, mode="clip"), tree) for i in hands]
+        return [
+            jax.tree.map(lambda x, i=i: np.take(x, i, axis=0, mode="clip"), tree) for i in hands
+        ]
 
     def advance_hand(phase: Phase, problems: Problem, states: State) -> State:
         with jax.enable_x64():
@@ -65,7 +71,9 @@ def _drive_on_threads(
 
     def advance_all(phase: Phase, states: State) -> State:
         parts = pool.map(functools.partial(advance_hand, phase), dealt, deal(states))
-        return jax.tree.map(lambda *x: np.stack(x, 1).reshape(-1, *x[0].shape[1:])[:n_members], *parts)
+        return jax.tree.map(
+            lambda *x: np.stack(x, 1).reshape(-1, *x[0].shape[1:])[:n_members], *parts
+        )
 
     problems, states = jax.tree.map(np.asarray, (problems, states))
     pool, dealt = ThreadPoolExecutor(n_threads), deal(problems)
@@ -75,7 +83,9 @@ def _drive_on_threads(
         pool.shutdown(wait=False)  # Ctrl-C need not wait for the slice to end
 
 
-def follow(states: State, advance: Callable[[Phase, State], State], progress: Progress | None) -> State:
+def follow(
+    states: State, advance: Callable[[Phase, State], State], progress: Progress | None
+) -> State:
     """Call `advance` from the host with the earliest open phase, until none is open."""
     while (phase := Phase(np.asarray(states.phase).min())) != Phase.DONE:
         states = advance(phase, states)
@@ -87,7 +97,9 @@ def follow(states: State, advance: Callable[[Phase, State], State], progress: Pr
 def _finish(source: Source, solver: Solver, problem: Problem, state: State) -> State:
     def visit_phases(state: State) -> State:
         for phase in list(Phase)[:-1]:
-            state = _advance_if(state.phase == phase, phase, source, problem, solver, state, jnp.inf)
+            state = _advance_if(
+                state.phase == phase, phase, source, problem, solver, state, jnp.inf
+            )
         return state
 
     return lax.while_loop(lambda state: state.phase != Phase.DONE, visit_phases, state)
@@ -122,6 +134,7 @@ def advance_slice(
         after = _advance_if(is_due, phase, source, problem, solver, before, budget)
         return budget - (after.work - before.work), after
 
-    if device.is_cpu and n_members > 1:
+    # Side by side, Newton's method would solve every size of system for every member.
+    if (device.is_cpu or phase == Phase.NEWTON) and n_members > 1:
         return lax.scan(member, budget, (problems, states))[1]
     return map_members(lambda both: member(budget / n_members, both)[1], (problems, states))

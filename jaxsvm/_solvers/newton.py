@@ -6,7 +6,6 @@ feasible point that raises the dual becomes the centre, and σ grows; after a fa
 """
 
 import functools
-import os
 from typing import NamedTuple
 
 import jax
@@ -19,7 +18,6 @@ from jaxsvm._gram.matrix import Matrix
 from jaxsvm._gram.rows import where_true
 from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
 
-T = lambda k, d: float(os.environ.get(k, d))
 _MOST_STEPS = 100
 _SIGMA_RANGE = 1e8  # how far σ may move before the round ends and the caller takes stock
 _FREEING_STEPS = 2  # later steps for one centre only pin, so they end on a feasible point
@@ -67,11 +65,11 @@ def _maximise(
     dual = dual.replace(p=dual.p - dual.spread(middle(top, bottom)))
     width = dual.upper - dual.lower
     typical = jnp.mean(jnp.where(jnp.isfinite(width), width, jnp.abs(beta)), where=beta != 0)
-    first_sigma = T("S0", 1) * typical / jnp.maximum(jnp.max(top - bottom), tolerance)
+    first_sigma = typical / jnp.maximum(jnp.max(top - bottom), tolerance)
 
     def violators(beta: Array, offset: Array) -> Array:
         pull = jnp.where(beta == jnp.where(offset > 0, dual.upper, dual.lower), 0, jnp.abs(offset))
-        return pull > jnp.maximum(tolerance / 4, T("RT", 0.0) * pull.max())
+        return pull > jnp.maximum(tolerance / 4, pull.max() / 10)
 
     def first_guess(centre: _Point) -> tuple[Array, Array]:
         """The variables to free at a centre, and g's offset from its level there."""
@@ -94,13 +92,11 @@ def _maximise(
         next_free = jnp.where(free, ~is_outside, freed)
         is_stranded = (dual.group_sum(next_free) == 0) & (dual.group_sum(free) > 0)
         reject = ~accept & (~is_outside.any() | is_stranded.any())
-        if os.environ.get("DBG") == "2":
-            jax.debug.print("  n {} free {} out {} sigma {:.3g} gain {:.3g} {} {}", search.count, free.sum(), is_outside.sum(), sigma, gain, accept, reject)
         return _Search(
             centre=_select(accept, point, centre),
             point=point,
             free=next_free,
-            sigma=sigma * jnp.where(accept, T("SG", 5), jnp.where(reject, 0.1, 1)),
+            sigma=sigma * jnp.where(accept, 5, jnp.where(reject, 0.1, 1)),
             attempts=jnp.where(accept | reject, 0, search.attempts + 1),
             count=search.count + 1,
             effort=search.effort.plus(step_effort(free.sum(), len(beta))),

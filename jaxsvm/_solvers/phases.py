@@ -7,7 +7,6 @@ helping, and NEWTON takes over when steps are many and a factorisation would cos
 """
 
 import enum
-import os
 from typing import Any
 
 import jax
@@ -24,9 +23,8 @@ from jaxsvm._solvers.state import Problem, State, all_finite, measured, moved, r
 from jaxsvm._solvers.working_set import Effort, Move
 from jaxsvm._status import Status, first_that_holds
 
-T = lambda k, d: float(os.environ.get(k, d))
 _HOPELESS_NOISE = 1e-2  # of the decision function's scale
-_NEWTON_STEPS = T("NS", 25)  # about what a Newton finish takes
+_NEWTON_STEPS = 20  # about what a Newton finish takes
 _MOST_FAILED_CHECKS = 5
 _RUNNING = -1  # in place of a status
 
@@ -56,7 +54,9 @@ def begin(source: Source, problem: Problem, solver: Solver, start: Array | None)
     return _opened(source, problem, solver, state, move)
 
 
-def _opened(source: Source, problem: Problem, solver: Solver, state: State, move: Move | None) -> State:
+def _opened(
+    source: Source, problem: Problem, solver: Solver, state: State, move: Move | None
+) -> State:
     dual, live = problem.dual, problem.dual.per_row(problem.dual.lower < problem.dual.upper) > 0
     largest32, largest64 = (
         dual.shards.max(jnp.max(jnp.where(live, problem.scale(source, dtype), 0)))
@@ -120,7 +120,9 @@ def _judged(
         method = first_that_holds((has_failed, Phase.PRECISE), otherwise=phase)
     else:
         is_slow = ~is_reached & _newton_would_pay(source, dual, solver, state)
-        method = first_that_holds((~is_finite, Phase.PRECISE), (is_slow, Phase.NEWTON), otherwise=phase)
+        method = first_that_holds(
+            (~is_finite, Phase.PRECISE), (is_slow, Phase.NEWTON), otherwise=phase
+        )
 
     size = dual.shards.max(jnp.max(jnp.abs(dual.p), initial=1))
     is_hopeless = (state.floor > _HOPELESS_NOISE * size) | ~is_finite
@@ -132,8 +134,6 @@ def _judged(
     )
     leaves_float32 = (phase == Phase.FAST) & (method != phase)
     needs_check = is_reached | (move.effort.steps == 0) | leaves_float32
-    if os.environ.get("DBG"):
-        jax.debug.print("ph {} gap {:.3g} steps {} sv {} free {} changed {} entries {:.3g} work {:.3g} err {:.2g} tgt {:.2g}", int(phase), state.gap, state.steps, jnp.sum(state.beta != 0), dual.is_free(state.beta).sum(), jnp.sum(state.beta != before.beta), move.effort.entries, state.work / 1e9, jnp.median(state.error), state.target)
     return _continued(state, status, method, jnp.where(needs_check, Phase.CHECK, method))
 
 
@@ -143,7 +143,7 @@ def _newton_would_pay(source: Source, dual: Dual, solver: Solver, state: State) 
     step = newton.step_effort(n_free, min(capacity, len(dual.p) * dual.shards.count))
     finish = _NEWTON_STEPS * step.work(source.entry_cost("float64"))
     # Each further digit of the gap costs nearly as much as all the work so far.
-    outlook = T("OL", 0.7) * state.work * jnp.log10(state.gap / state.target)
+    outlook = 0.7 * state.work * jnp.log10(state.gap / state.target)
     usual_steps = solver.patience(dual.shards.sum(jnp.sum(state.beta != 0)))
     is_slow = (state.steps > state.patience * usual_steps) & (outlook > state.patience * finish)
     return is_slow & (n_free < 0.8 * capacity)
@@ -180,8 +180,6 @@ def _check(source: Source, problem: Problem, solver: Solver, state: State) -> St
     )
     gives_up_float32 = (state.method == Phase.FAST) & (failed_checks > 0)
     method = first_that_holds((gives_up_float32, Phase.PRECISE), otherwise=state.method)
-    if os.environ.get("DBG"):
-        jax.debug.print("check {} rows gap {:.3g} floor {:.2g}", wanted.sum(), state.gap, state.floor)
     state = state.replace(checked_gap=state.gap, failed_checks=failed_checks)
     return _continued(state, status, method, method)
 

@@ -5,7 +5,6 @@ on working sets of a few hundred variables. The other rows then catch up from th
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from jaxsvm._solvers.steps import Block
 from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
 
 BlockSolver = Callable[[Array, Block], tuple[Array, Array]]
-T = lambda k, d: float(os.environ.get(k, d))
 _SMALLEST_SHRUNK = 5120  # variables; below it, an active set saves less than it costs
 _SHARDED_ACTIVE_SET = 8192  # fixed, so that the bytes exchanged do not grow with n
 _OVERSHOOT = 0.7  # parts aim below the tolerance, so that the whole need not return to them
@@ -36,13 +34,14 @@ class _Goal(NamedTuple):
 
 def first_memory(dual: Dual) -> Array:
     """The first active set or, for a small problem, the first working set."""
-    n = len(dual.p)
+    n, device = len(dual.p), current_device()
     if dual.shards.axes:
         size = min(n, _SHARDED_ACTIVE_SET // dual.shards.count)
     elif _shrinks(dual):
-        size = int(min(max(T("MMIN", 2048), n // T("MDIV", 6)), T("MMAX", 32768)))
+        size = min(max(2048, n // 6), 32768)
     else:
-        size = n if n <= current_device().working_set else current_device().working_set
+        size = min(n, device.working_set)
+        size //= 2 if device.is_cpu and size < n <= 8 * size else 1  # few rows update cheaply
     return first_working_set(n, -(-size // 64) * 64)
 
 
@@ -69,7 +68,7 @@ def smo_round(
 
 def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> tuple[Array, Effort]:
     n, tolerance = len(beta), _active_set_tolerance(goal.tolerance, dual, beta)
-    max_steps = jnp.minimum(goal.max_steps, int(T("AS", 20)) * n)
+    max_steps = jnp.minimum(goal.max_steps, 20 * n)
 
     def one_round(carry: tuple[Move, Array]) -> tuple[Move, Array]:
         done = carry[0].effort.steps
@@ -80,8 +79,10 @@ def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> t
 
     cache = None if goal.cache is None else goal.cache.for_part(matrix)
     # Where entries are dear and not kept, a larger working set computes fewer of them per step.
-    size = int(T("Q", current_device().working_set * (2 if matrix.entry_cost > 0.7 and cache is None else 1)))
-    working_set = first_working_set(n, min(size, max(n, current_device().working_set)) // 64 * 64)
+    device = current_device()
+    is_dear = device.is_cpu and cache is None and matrix.entry_cost > 0.7
+    size = max(device.working_set, min(n, 2 * device.working_set) if is_dear else 0)
+    working_set = first_working_set(n, size)
     effort = Effort(jnp.zeros_like(max_steps), jnp.zeros(()), jnp.zeros(()))
     start = Move(beta, jnp.zeros(n), working_set, effort, cache), jnp.array(True)
     move, _ = lax.while_loop(lambda carry: carry[1], one_round, start)
@@ -93,8 +94,8 @@ def _active_set_tolerance(tolerance: Array, dual: Dual, beta: Array) -> Array:
     offset = dual.p - dual.spread(dual.levels(beta, dual.p))
     wants_to_move = beta != jnp.where(offset > 0, dual.upper, dual.lower)
     # With few violators left on their bounds, the set holds the solution and is worth finishing.
-    is_settled = jnp.mean(wants_to_move & ~dual.is_free(beta)) < T("SET", 0.1)
-    share = jnp.where(is_settled, T("AF2", 0.01), T("AF", 0.1))
+    is_settled = jnp.mean(wants_to_move & ~dual.is_free(beta)) < 0.1
+    share = jnp.where(is_settled, 0.01, 0.1)
     return jnp.maximum(share * jnp.max(top - bottom), _OVERSHOOT * tolerance)
 
 
@@ -103,7 +104,7 @@ def _solve_working_set(
 ) -> tuple[Array, Effort]:
     size, values = len(beta), matrix.dense().astype(goal.dtype)
     # Precision in a part is wasted when the variables outside it are about to move.
-    share, sweeps = (1e-3, 50) if is_whole else (T("WF", 0.1), int(T("WS", 4)))
+    share, sweeps = (1e-3, 50) if is_whole else (0.1, 4)
     top, bottom = dual.extremes(beta, dual.p)
     gap = jnp.maximum(jnp.max(top - bottom), goal.tolerance)
     g = (dual.p - dual.spread(middle(top, bottom))) / gap

@@ -101,7 +101,9 @@ def measured(source: Source, problem: Problem, tol: Array, state: State) -> tupl
         tolerance = jnp.clip(4 * floor, tolerance, tol)
     worst = dual.gap(state.beta, g, dual.per_variable(state.error))
     is_proven = (worst <= _PROMISED_GAP * tolerance) & (floor <= tolerance / 2)
-    is_proven &= dual.shards.max(jnp.max(state.error, where=problem.exact_rows(tol), initial=0)) <= tol
+    is_proven &= (
+        dual.shards.max(jnp.max(state.error, where=problem.exact_rows(tol), initial=0)) <= tol
+    )
     return state.replace(gap=jnp.max(top - bottom), tolerance=tolerance, floor=floor), is_proven
 
 

@@ -54,7 +54,9 @@ def select(dual: Dual, beta: Array, g: Array, previous: Array) -> Array:
     unchosen = jnp.ones(n, bool)
     for scores in candidates:
         unchosen = unchosen.at[chosen[0]].set(False, mode="drop")
-        values, index = lax.top_k(jnp.where(unchosen, scores, -jnp.inf), size // 2 // len(candidates))
+        values, index = lax.top_k(
+            jnp.where(unchosen, scores, -jnp.inf), size // 2 // len(candidates)
+        )
         chosen.insert(0, jnp.where(values > -jnp.inf, index, n))
     # Interleaved by rank, so that the next round keeps the best of every list.
     return jnp.concatenate([jnp.stack(chosen[:-1], axis=1).ravel(), chosen[-1]])
@@ -71,7 +73,9 @@ def _rank(dual: Dual, beta: Array, g: Array, previous: Array) -> tuple[Array, li
     can_rise, can_fall = beta < dual.upper, beta > dual.lower
     usefulness = take(can_rise.astype("float32") + can_fall, previous) * (previous < len(beta))
     ends = (can_rise, score), (can_fall, -score)
-    return usefulness, [jnp.where(group & can, s, -jnp.inf) for group in dual.members for can, s in ends]
+    return usefulness, [
+        jnp.where(group & can, s, -jnp.inf) for group in dual.members for can, s in ends
+    ]
 
 
 def improve(matrix: Matrix, dual: Dual, move: Move, solve_part: PartSolver) -> Move:
