@@ -6,14 +6,17 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 
-_STATIC_TYPE = re.compile(r"(<class '|typing\.|collections\.abc\.)?(int|str|bool|Callable)\b")
+_STATIC_TYPE = re.compile(
+    r"(<class '|typing\.|collections\.abc\.|tuple\[|Optional\[)*(int|str|bool|Callable|Literal)\b"
+)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Record:
     """Subclasses are frozen dataclasses and pytrees.
 
-    Fields annotated `int`, `str`, `bool` or `Callable` are static; the rest are children.
+    Fields annotated `int`, `str`, `bool`, `Literal` or `Callable`, or as tuples of them, are
+    static; the rest are children.
     `jax.tree_util.register_dataclass` is avoided: it gives two classes with the same number of
     fields equal tree definitions, so `jit` can run one's code for the other.
     """
@@ -59,9 +62,11 @@ def describe(value: Any) -> str:
     """A short form of a field: scalars and a few values in full, larger arrays by shape."""
     if isinstance(value, float):
         return f"{value:.4g}"
+    if isinstance(value, dict | list):  # such as a network's weights
+        return f"<{len(jax.tree.leaves(value))} arrays>"
     if not hasattr(value, "shape"):
         return repr(value)
-    if is_traced(value) or value.size > 4 or value.ndim > 1:
+    if is_traced(value) or not hasattr(value, "tolist") or value.size > 4 or value.ndim > 1:
         return f"{value.dtype}{list(value.shape)}"
     if value.ndim:
         return f"[{', '.join(map(describe, value.tolist()))}]"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,6 +30,8 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     left = inputs.as_rows(X, "X")
     if isinstance(kernel, Precomputed):
+        if Z is not None or ops.is_sparse(left):
+            raise ValueError("With Precomputed(), X is the dense kernel matrix and there is no Z.")
         return jnp.asarray(left)
     right = left if Z is None else inputs.as_rows(Z, "Z", left.shape[1])
     dtype = jnp.result_type(*(x.values if ops.is_sparse(x) else x for x in (left, right)))
@@ -49,10 +52,14 @@ def _gram(kernel: Kernel, left: Rows, right: Rows, dtype: str) -> tuple[Array, A
     size, width = ops.count_rows(left), ops.count_rows(right)
     height = size if ops.is_sparse(left) else min(size, max(64, _TILE_ELEMENTS // width))
 
+    @jax.checkpoint  # or reverse mode would keep every intermediate matrix, in float64
+    def tile(start: Array) -> Array:
+        rows = ops.map_rows(lambda x: lax.dynamic_slice_in_dim(x, start, height), left)
+        values = ops.block(kernel, rows, right, True)
+        return jnp.where(statuses.any(), jnp.nan, values).astype(dtype)
+
     def fill(i: Array, values: Array) -> Array:
         start = jnp.minimum(i * height, size - height)
-        rows = ops.map_rows(lambda x: lax.dynamic_slice_in_dim(x, start, height), left)
-        tile = jnp.where(statuses.any(), jnp.nan, ops.block(kernel, rows, right, True))
-        return lax.dynamic_update_slice_in_dim(values, tile.astype(dtype), start, 0)
+        return lax.dynamic_update_slice_in_dim(values, tile(start), start, 0)
 
     return lax.fori_loop(0, -(-size // height), fill, jnp.zeros((size, width), dtype)), statuses

@@ -17,20 +17,28 @@ from jaxsvm._status import Status, first_that_holds
 
 def as_floats(values: Any, name: str) -> Any:
     """A JAX or NumPy array of floats. NumPy stays on the host, where float64 is safe."""
-    if isinstance(values, Array) or is_traced(values):
-        values = jnp.asarray(values)
-    else:
-        values = np.asarray(values)
-    if jnp.issubdtype(values.dtype, jnp.complexfloating):
-        raise ValueError(f"{name} must be real, not complex.")
+    if values is None:
+        raise ValueError(f"{name} must hold numbers, not None.")
     try:
-        return values if values.dtype in (np.float32, np.float64) else values.astype(float)
+        is_on_device = isinstance(values, Array) or is_traced(values)
+        values = jnp.asarray(values) if is_on_device else np.asarray(values)
+        if values.dtype not in (np.float32, np.float64) and not np.iscomplexobj(values):
+            values = values.astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers: {error}") from error
+    return _real(values, name)
+
+
+def _real(values: Any, name: str) -> Any:
+    if np.iscomplexobj(values):
+        raise ValueError(f"{name} must be real, not complex.")
+    return values
 
 
 def as_rows(X: Any, name: str, width: int | None = None) -> Rows:
     """Accept anything array-like, or a SciPy sparse matrix."""
+    if hasattr(X, "todense") and not hasattr(X, "tocsr"):
+        raise ValueError(f"{name} must be dense or a SciPy sparse matrix. Pass {name}.todense().")
     rows = X if hasattr(X, "tocsr") or is_sparse(X) else as_floats(X, name)
     if len(rows.shape) != 2:
         raise ValueError(
@@ -44,7 +52,7 @@ def as_rows(X: Any, name: str, width: int | None = None) -> Rows:
             f"{name} has {rows.shape[1]} columns, but {width} are expected. Pass the features "
             "that the training rows have, or with Precomputed one column per training row."
         )
-    return SparseRows.from_scipy(rows) if hasattr(rows, "tocsr") else rows
+    return SparseRows.from_scipy(_real(rows, name)) if hasattr(rows, "tocsr") else rows
 
 
 def in_form_of(queries: Rows, rows: Rows) -> Rows:
@@ -84,5 +92,8 @@ def describe_fault(status: Status, rows: Rows, name: str) -> str:
     rows = to_numpy(rows)
     values = rows.values if is_sparse(rows) else rows
     is_bad = ~np.isfinite(values) if status == Status.INVALID_X else values < 0
+    if not is_bad.any():  # they became infinite on their way to the device
+        is_bad = np.abs(values) > np.finfo(np.float32).max
+        message = "X has values beyond float32's range. Rescale them, or set jax_enable_x64."
     column = (rows.columns[is_bad] if is_sparse(rows) else np.nonzero(is_bad)[1]).min()
     return f"{message} The first is in column {column} of X.".replace("X", name)

@@ -1,5 +1,6 @@
 """The kernel base class, and kernels made of other kernels."""
 
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -18,7 +19,8 @@ class Kernel(Record):
     """A kernel K(x, z): a pytree whose leaves are its hyperparameters.
 
     Declare the fields, and write `__call__` for one pair of points. Fields annotated `int`, `str`,
-    `bool` or `Callable` are static. `positive` names the fields that tuning keeps above zero.
+    `bool` or `Callable`, or as tuples of them, are static. `positive` names the fields that tuning
+    keeps above zero.
 
     >>> class Cauchy(Kernel):
     ...     gamma: float = 1.0
@@ -36,6 +38,11 @@ class Kernel(Record):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if isinstance(cls.positive, str) or not set(cls.positive) <= set(cls._children):
+            raise ValueError(
+                f"{cls.__name__}.positive must be a tuple of names from {cls._children}, the "
+                f"annotated fields that are not static; got {cls.positive!r}."
+            )
         if "__call__" in vars(cls):  # a parent's fast forms would compute the parent's formula
             for name in _FAST_FORMS:
                 if name not in vars(cls):
@@ -44,6 +51,9 @@ class Kernel(Record):
     def __post_init__(self) -> None:
         for name in self._children:
             vars(self)[name] = _as_float(getattr(self, name))
+        for name in self._static:  # JAX hashes these
+            if isinstance(value := getattr(self, name), list):
+                vars(self)[name] = tuple(value)
 
     def __call__(self, x: Array, z: Array) -> Array:
         """K(x, z) for two vectors."""
@@ -93,7 +103,9 @@ class Kernel(Record):
         return Sum(as_kernel(other), self) if callable(other) else NotImplemented
 
     def __mul__(self, other: Any) -> "Kernel":
-        return Product(self, as_kernel(other)) if callable(other) else Scaled(other, self)
+        if isinstance(other, numbers.Real | np.ndarray | Array):
+            return Scaled(other, self)
+        return Product(self, as_kernel(other)) if callable(other) else NotImplemented
 
     __rmul__ = __mul__
 
@@ -113,10 +125,11 @@ def is_kernel(value: Any) -> bool:
 
 
 def _as_float(value: Any) -> Any:
-    if isinstance(value, list | tuple) and value and all(np.isscalar(v) for v in value):
-        value = np.asarray(value)
     if isinstance(value, int | np.number):
         return float(value)
+    is_list = isinstance(value, list | tuple) and value and all(map(np.isscalar, value))
+    if is_list or (hasattr(value, "__array__") and not isinstance(value, Array)):
+        value = np.array(value)  # a copy, so that later changes do not reach a fitted model
     if isinstance(value, np.ndarray | Array) and jnp.issubdtype(value.dtype, jnp.integer):
         return value.astype(float)
     return value

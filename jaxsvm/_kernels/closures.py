@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 
 from jaxsvm._kernels.base import Function, Kernel, as_kernel
 
@@ -56,12 +58,20 @@ def close_over(kernel: Any, width: int) -> Kernel:
             return node
         with jax.enable_x64():
             point = jax.ShapeDtypeStruct((width,), jnp.float64)
-            traced = jax.make_jaxpr(lambda x, z: jnp.asarray(node(x, z)))(point, point)
+            try:
+                traced = jax.make_jaxpr(lambda x, z: jnp.asarray(node(x, z)))(point, point)
+            except (TracerArrayConversionError, ConcretizationTypeError) as error:
+                raise ValueError(
+                    f"JAX cannot trace the kernel {node!r}. Write it for two points with "
+                    "jax.numpy, or pass its Gram matrix as X with a precomputed kernel."
+                ) from error
             shapes = [jax.ShapeDtypeStruct(jnp.shape(c), c.dtype) for c in traced.consts]
             formula = _Formula(traced.jaxpr, tuple(s.dtype for s in shapes), repr(node))
             # Unlike a printed jaxpr, the lowered text holds the constants of nested calls too.
             code = jax.jit(lambda *a: formula(*a)).lower(shapes, point, point).as_text()
         digest = hashlib.sha256(code.encode()).hexdigest()
-        return Closure(dataclasses.replace(formula, digest=digest), list(traced.consts))
+        # Copies, so that later changes to NumPy arrays do not reach a fitted model.
+        constants = [c if isinstance(c, Array) else np.array(c) for c in traced.consts]
+        return Closure(dataclasses.replace(formula, digest=digest), constants)
 
     return jax.tree.map(close, as_kernel(kernel), is_leaf=is_function)

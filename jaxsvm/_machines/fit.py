@@ -1,10 +1,11 @@
 """The pure fit functions.
 
-Each composes with `jit`, `vmap` and `grad`. `sample_weight` multiplies a row's bound, and 0 removes
-the row. `init` is an earlier model of the same rows to start from. A list of kernels gives a list of
-models. Bad values raise `ValueError` or, when they are traced, give NaN and a status.
+Each composes with `jit`, `vmap` and `grad`. `sample_weight` multiplies a row's bound, and 0
+removes the row. `init` is an earlier model of the same rows to start from. A list of kernels gives
+a list of models. Bad values raise `ValueError` or, when they are traced, give NaN and a status.
 """
 
+import numbers
 from typing import Any
 
 import jax
@@ -22,8 +23,11 @@ from jaxsvm._machines.arguments import failure_message, gather_training, padded
 from jaxsvm._machines.formulations import Formulation
 from jaxsvm._machines.model import Model
 from jaxsvm._machines.training import train
+from jaxsvm._solvers.driver import Progress
 from jaxsvm._solvers.settings import SMO, Solver
 from jaxsvm._status import Status, is_failure
+
+_MOST_CLASSES = 2048  # two million pairs
 
 
 def fit_svc(
@@ -125,7 +129,7 @@ def fit_multiclass(
 ) -> Any:
     """Fit one C-SVC, or ν-SVC if `nu` is given, per pair of the labels 0 … n_classes − 1.
 
-    `n_classes` is needed only when y is traced.
+    `n_classes` is needed only when y is traced. There may be at most 2,048 classes.
 
     >>> from jaxsvm import RBF
     >>> fit_multiclass(RBF(), [[0.0], [1.0], [2.0]], [0, 1, 2]).predict([[1.9]]).tolist()
@@ -135,13 +139,17 @@ def fit_multiclass(
         raise ValueError("y is traced, so fit_multiclass needs n_classes.")
     if n_classes is None:
         labels = np.asarray(inputs.as_floats(y, "y"))
-        n_classes = int(np.max(labels, where=np.isfinite(labels), initial=1)) + 1
-        if n_classes > max(labels.size, 2):
+        # Checked here, because a regression's targets would ask for millions of pairs.
+        if not np.all((labels == np.round(labels)) & (labels >= 0) & (labels <= labels.size)):
             raise ValueError(Status.INVALID_Y.message)
-    if n_classes < 2:
-        raise ValueError(f"n_classes must be at least 2; got {n_classes}.")
+        n_classes = int(labels.max(initial=1)) + 1
+    if not (isinstance(n_classes, numbers.Integral) and 2 <= n_classes <= _MOST_CLASSES):
+        raise ValueError(
+            f"n_classes must be an integer from 2 to {_MOST_CLASSES} that is not traced; "
+            f"got {n_classes!r}."
+        )
     formulation = formulations.CSVC(C) if nu is None else formulations.NuSVC(nu)
-    return fit(formulation, kernel, X, y, sample_weight, solver, init, n_classes)
+    return fit(formulation, kernel, X, y, sample_weight, solver, init, int(n_classes))
 
 
 def fit(
@@ -153,11 +161,14 @@ def fit(
     solver: Solver | None,
     init: Any,
     n_classes: int | None = None,
+    progress: Progress | None = None,
 ) -> Any:
     if isinstance(kernel, list | tuple):
         inits = init if isinstance(init, list | tuple) else [init] * len(kernel)
+        if len(inits) != len(kernel):
+            raise ValueError(f"init must have one model for each of the {len(kernel)} kernels.")
         return [
-            fit(formulation, member, X, y, sample_weight, solver, start, n_classes)
+            fit(formulation, member, X, y, sample_weight, solver, start, n_classes, progress)
             for member, start in zip(kernel, inits, strict=True)
         ]
     solver = SMO() if solver is None else solver
@@ -171,13 +182,14 @@ def fit(
 
     # Under a transformation the caller compiles per shape anyway.
     if is_traced(training) or RowSharding.of(training.rows, 0).axes:
-        trained = train(training, solver)
+        trained = train(training, solver, progress)
     else:
-        trained = train(padded(training, bucket(n)), solver)
+        trained = train(padded(training, bucket(n)), solver, progress)
         coef, order = jax.tree.map(lambda x: x[..., :n], (trained.coef, trained.support.order))
         trained = trained.replace(coef=coef, support=trained.support.replace(order=order))
     info = rounded(trained.info)
-    if not is_traced((info.status, training.rows)) and is_failure(status := int(info.status)):
+    is_visible = not is_traced((info.status, training.rows, training.y, training.weight))
+    if is_visible and is_failure(status := int(info.status)):
         raise ValueError(failure_message(Status(status), training))
 
     rows = np.arange(n) if isinstance(training.kernel, Precomputed) else training.rows

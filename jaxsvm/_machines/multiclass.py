@@ -62,8 +62,10 @@ def join_pairs(
     is_walkover = (info.status == Status.ONE_CLASS) & jnp.any(sides.min(axis=1) > 0)
     status = jnp.where(is_walkover, Status.CONVERGED, info.status).max().astype(jnp.int32)
     validity = jnp.where(is_failure(status), jnp.nan, 1)
-    coef = jnp.zeros((n_classes - 1, n_rows)).at[_slots(tasks.y, n_classes), tasks.index].add(
-        jnp.where(is_walkover[:, None], 0, outcomes.coef)
+    coef = (
+        jnp.zeros((n_classes - 1, n_rows))
+        .at[_slots(tasks.y, n_classes), tasks.index]
+        .add(jnp.where(is_walkover[:, None], 0, outcomes.coef))
     )
     intercept = jnp.where(is_walkover, jnp.where(sides[:, 1] > 0, 1, -1), outcomes.intercept)
     gap, objective = (jnp.where(is_walkover, 0, x) for x in (info.gap, info.objective))
