@@ -1,5 +1,8 @@
 """Shared set-up. Being here also puts `reference` on the path of every test folder."""
 
+import gc
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -23,3 +26,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield names
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(autouse=True)
+def _bound_memory_maps():
+    """A compiled fit holds about 800 memory maps, and Linux aborts a process at 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
