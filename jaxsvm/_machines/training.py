@@ -23,8 +23,9 @@ from jaxsvm._machines.formulations import Formulation, class_weights
 from jaxsvm._machines.tasks import Info, Outcome, Task, begin_tasks, conclude_tasks, outcome_of
 from jaxsvm._solvers import driver
 from jaxsvm._solvers.driver import Progress, drive
-from jaxsvm._solvers.phases import Phase, Problem, State
+from jaxsvm._solvers.phases import Phase
 from jaxsvm._solvers.settings import Solver
+from jaxsvm._solvers.state import Problem, State
 from jaxsvm._status import Status, first_that_holds
 
 

@@ -1,9 +1,10 @@
 """The fused inner loop: all the steps on a block as one Mosaic GPU kernel.
 
 One warpgroup holds the block's vectors in registers and loads two rows of the matrix a step. Under
-`vmap` each problem is a program of its own. Anywhere but on a CUDA device the kernel is interpreted.
+`vmap` each problem is a program of its own. Without a CUDA device the kernel is interpreted.
 """
 
+import re
 from typing import Any
 
 import jax
@@ -17,7 +18,14 @@ from jaxsvm._solvers.steps import MASKED, Block, run_steps
 _WARPGROUP = 128  # threads; a vector's length must be a multiple of it
 
 
+def is_card_too_old() -> bool:
+    capability = getattr(jax.devices()[0], "compute_capability", "")
+    return bool(re.fullmatch(r"[1-8]\.\d", capability))
+
+
 def solve_fused(matrix: Array, block: Block) -> tuple[Array, Array]:
+    if is_card_too_old():
+        raise ValueError('inner_loop="fused" needs a Hopper card or newer. Use "portable".')
     size = len(matrix)
     padding = 0, -size % _WARPGROUP  # variables with a box of no width
     block = jax.tree.map(lambda x: jnp.pad(x, padding) if x.ndim else x[None], block)

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm._core.device import current_device
 from jaxsvm._dual import Dual
 from jaxsvm._solvers.steps import MASKED, Block, start_walk, take_step
 
@@ -67,10 +66,7 @@ def _climb(matrix: Array, block: Block, room: Dual) -> tuple[Array, Array, Array
 
     def chunk(carry: tuple[_Climb, Array, Array]) -> tuple[_Climb, Array, Array]:
         before, _, steps = carry
-        after = lax.fori_loop(
-            0, CHUNK, lambda _, climb: _step(matrix, box, spread, climb), before,
-            unroll=not current_device().is_cpu,
-        )  # fmt: skip
+        after = lax.fori_loop(0, CHUNK, lambda _, climb: _step(matrix, box, spread, climb), before)
         return after, jnp.any(after.x != before.x), steps + CHUNK * WORTH
 
     zeros, zero = jnp.zeros_like(block.g), jnp.zeros((), matrix.dtype)

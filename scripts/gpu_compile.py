@@ -1,0 +1,208 @@
+"""Compile fit, predict, grad and vmap for an H100, with no GPU, and count launches and host waits.
+
+Needs `pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc`, at the version of jax. The
+shapes are a9a's. With `--data`, a9a is also fitted on the CPU at a GPU's sizes, and the rounds and
+steps of that fit are multiplied by the compiled counts.
+"""
+
+import argparse
+import collections
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from benchmark_jobs import JOBS, load
+from jax.experimental import topologies
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+import jaxsvm as js
+from jaxsvm._solvers import portable
+
+H100 = f"""
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info {{ major: 9 }}
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: {48 << 10} shared_memory_per_block_optin: {227 << 10}
+  shared_memory_per_core: {228 << 10}
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  memory_bandwidth: 3350000000000 l2_cache_size: {50 << 20} device_memory_size: {79 << 30}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  driver_version: "13.0.0" runtime_version: "13.0.0"
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+}}
+"""
+JOB, SHAPE = JOBS["a9a"], (32_561, 123)
+KERNEL = js.RBF(JOB.params["gamma"])
+STEPS_PER_PASS = {"plain": 1, "portable": portable.CHUNK * portable.WORTH}  # of the inner loop
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_SCOPE = "inner_loop"
+events: collections.Counter[str] = collections.Counter()
+
+
+class Marked(js.SMO):
+    """SMO whose inner loop can be found in a compiled program."""
+
+    def _block_solver(self) -> Any:
+        return jax.named_scope(_SCOPE)(super()._block_solver())
+
+
+class Counted(js.SMO):
+    """SMO that adds its rounds and the passes of its inner loop to `events`."""
+
+    def one_round(self, *args: Any) -> Any:
+        jax.debug.callback(lambda: events.update(active_set=1))
+        return super().one_round(*args)
+
+    def _block_solver(self) -> Any:
+        solve, per_pass = super()._block_solver(), STEPS_PER_PASS.get(self.inner_loop, np.inf)
+
+        def counted(*args: Any) -> Any:
+            beta, steps = solve(*args)
+            passes = (steps // per_pass).astype("int32")
+            jax.debug.callback(lambda n: events.update(working_set=1, inner=int(n)), passes)
+            return beta, steps
+
+        return counted
+
+
+class Loop(NamedTuple):
+    parts: list[str]  # the names of its condition and its body
+    trips: int | None  # if known when compiling; the host then does not wait for the condition
+    is_marked: bool
+
+
+class Program:
+    """The scheduled HLO of a compiled function. Each instruction that does work is one launch."""
+
+    def __init__(self, text: str) -> None:
+        found = re.findall(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL)
+        self.lines = {name: body.splitlines() for _, name, body in found}
+        self.entry = next(name for is_entry, name, _ in found if is_entry)
+
+    def _instructions(self, names: list[str]) -> Iterator[tuple[str, str]]:
+        for line in (line for name in names for line in self.lines[name]):
+            if match := re.search(r" = .*? ([a-z][\w-]*)\(", line):
+                yield match[1], line
+
+    def loops(self, names: list[str]) -> Iterator[Loop]:
+        for operation, line in self._instructions(names):
+            if operation == "while":
+                trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
+                parts = re.findall(r"(?:condition|body)=%([\w.-]+)", line)
+                yield Loop(parts, trips and int(trips[1]), _SCOPE in line)
+
+    def cost(self, names: list[str], apart: Loop | None = None) -> np.ndarray:
+        """(launches, host waits), with one pass of open loops, and none of the loop `apart`."""
+        total = np.zeros(2, int)
+        for operation, line in self._instructions(names):
+            if operation == "conditional":
+                branches = re.findall(r"%([\w.-]+)", line[line.index("_computation") :])
+                total += np.max([self.cost([name]) for name in branches], axis=0) + [0, 1]
+            elif operation != "while" and operation not in _FREE:
+                total += [1, 0]
+        for loop in self.loops(names):
+            if loop.trips is not None:
+                total += loop.trips * self.cost(loop.parts[1:])
+            else:
+                total += self.cost(loop.parts[:1]) + [0, 1]
+                total += 0 if loop == apart else self.cost(loop.parts) + [0, 1]
+        return total
+
+    def nesting(self, names: list[str]) -> list[Loop] | None:
+        """The loops around the first marked instruction, outermost first."""
+        if any(_SCOPE in line for _, line in self._instructions(names)):
+            return []
+        for loop in self.loops(names):
+            if (inside := self.nesting(loop.parts)) is not None:
+                return [loop, *inside]
+        return None
+
+    def rounds(self) -> dict[str, np.ndarray]:
+        """The cost of one pass at each level of the float32 solver, without the level below."""
+        *_, active_set, working_set = self.nesting([self.entry])
+        inner = [
+            loop for loop in self.loops(working_set.parts) if loop.is_marked and not loop.trips
+        ]
+        return {
+            "active_set": self.cost(active_set.parts, working_set) + [0, 1],
+            "working_set": self.cost(working_set.parts, *inner) + [0, 1],
+            "inner": self.cost(inner[0].parts) + [0, 1] if inner else np.zeros(2, int),
+        }
+
+
+def h100() -> Mesh:
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    return Mesh(np.array(topology.devices), ("gpu",))
+
+
+def compile_for_h100(function: Callable[..., Any], *shapes: Any) -> Program:
+    mesh = h100()
+    whole = NamedSharding(mesh, PartitionSpec())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), shapes)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+        return Program(lowered.compile().as_text())
+
+
+def transformations(solver: js.SMO) -> dict[str, Callable[..., Any]]:
+    def fit(X: Any, y: Any, C: Any = 1.0) -> js.Model:
+        return js.fit_svc(KERNEL, X, y, C, solver=solver)
+
+    def loss(C: Any, X: Any, y: Any) -> Any:
+        return fit(X, y, C).decision_function(X[:100]).sum()
+
+    return {
+        "fit": fit,
+        "grad": lambda X, y: jax.grad(loss)(1.0, X, y),
+        "vmap": lambda X, y: jax.vmap(lambda C: fit(X, y, C).coef)(np.logspace(-1, 2, 4)),
+    }
+
+
+def count_rounds(solver: js.SMO, folder: Path) -> collections.Counter[str]:
+    X, y = load(JOB, folder)
+    events.clear()
+    as_gpu = AbstractMesh((), (), abstract_device=h100().abstract_mesh.abstract_device)
+    with jax.sharding.use_abstract_mesh(as_gpu):
+        model = js.fit_svc(KERNEL, X, np.where(y == y.max(), 1, -1), solver=solver)
+    jax.effects_barrier()
+    assert model.info.converged
+    return events.copy()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder that holds a9a.npz")
+    parser.add_argument("--loops", nargs="+", default=["portable", "fused"], help="or plain")
+    parser.add_argument("--only", nargs="+", default=["fit", "predict", "grad", "vmap"])
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    X, y = (jax.ShapeDtypeStruct(shape, "float32") for shape in (SHAPE, SHAPE[:1]))
+
+    print(f"jax {jax.__version__}, compiled for an H100 and not run: [launches, host waits]")
+    if "predict" in options.only:
+        model = jax.eval_shape(transformations(js.SMO())["fit"], X, y)
+        program = compile_for_h100(js.Model.predict, model, X)
+        print(f"predict, on either path: {program.cost([program.entry])}", flush=True)
+    for loop in options.loops:
+        # A small budget leaves fewer sizes of linear system to compile, and the same rounds.
+        settings = {"inner_loop": loop, "cache_size": 10}
+        for name, function in transformations(Marked(**settings)).items():
+            if name not in options.only:
+                continue
+            costs = compile_for_h100(function, X, y).rounds()
+            print(f"{name}, {loop}:", *(f" {k} {v}" for k, v in costs.items()), flush=True)
+            if name == "fit" and options.data:
+                counts = count_rounds(Counted(**settings), options.data)
+                total = sum(counts[level] * cost for level, cost in costs.items())
+                print(f"  a9a takes {dict(counts)}: {total}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
