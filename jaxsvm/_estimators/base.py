@@ -13,7 +13,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm._core.device import bucket
 from jaxsvm._estimators import kernels, layout
 from jaxsvm._estimators.parameters import SOLVER_NAMES, HasDevices, check_parameters
 from jaxsvm._estimators.predictor import Predictor, PredictorCache
@@ -135,7 +134,9 @@ class BaseSVM(HasDevices):
                 start,
                 data.n_classes,
             )
-            training = padded(given, bucket(n) + -bucket(n) % len(devices or [None]))
+            training = padded(given, layout.shared_height(n, devices))
+            if (data.n_classes or 2) <= 3:  # with more, padding every pair would cost too much
+                training = training.replace(pair_size=max(given.pair_size, layout.FEWEST_ROWS))
             if devices:
                 training = training.replace(rows=layout.split_rows(training.rows, devices))
             trained = train(training, solver, bar.show_solver)

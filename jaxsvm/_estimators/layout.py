@@ -17,7 +17,8 @@ Devices = Sequence[Any] | None
 
 _SMALL_ELEMENTS = 2**18
 _DENSE_ENOUGH = 0.03  # from here on, a dense matrix product beats visiting the stored entries
-_FEW_ROWS, _WIDTH_STEP = 512, 16
+# A small fit takes a millisecond or two whatever its shape, and a thousand times that to compile.
+FEWEST_ROWS, _FEW_ROWS, _WIDTH_STEP = 320, 512, 16
 
 
 def densified_if_faster(X: Any, memory: int) -> Any:
@@ -29,6 +30,12 @@ def densified_if_faster(X: Any, memory: int) -> Any:
     # Padding and the device each take a copy.
     is_worth_it = X.nnz >= _DENSE_ENOUGH * n * width and 3 * 8 * size <= memory * 2**20
     return X.toarray() if size <= _SMALL_ELEMENTS or is_worth_it else X
+
+
+def shared_height(n_rows: int, devices: Devices = None) -> int:
+    """The number of rows to pad to."""
+    size = max(FEWEST_ROWS, bucket(n_rows))
+    return size + -size % len(devices or [None])
 
 
 def shared_width(kernel: Kernel, n_rows: int, width: int) -> int:

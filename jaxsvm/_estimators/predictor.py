@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse as sp
 
-from jaxsvm._core.device import bucket, current_device, default_memory
+from jaxsvm._core.device import current_device, default_memory
 from jaxsvm._estimators import layout
 from jaxsvm._gram import inputs
 from jaxsvm._gram.expansion import Support
@@ -44,7 +44,7 @@ class Predictor:
         """For a precomputed kernel, queries have one column per support vector."""
         count = dual_coef.shape[1]
         size = max(_FEWEST_SUPPORT_ROWS, 2 ** (count - 1).bit_length())
-        size = min(size, bucket(max(n_train, count)))
+        size = min(size, layout.shared_height(max(n_train, count)))
         rows: Any = layout.densified_if_faster(support_vectors, default_memory())
         self.is_sparse = sp.issparse(rows)
         if isinstance(kernel, Precomputed):
