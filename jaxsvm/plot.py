@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.base import is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm._core.float64 import to_numpy
 from jaxsvm._gram import inputs
@@ -125,6 +126,7 @@ class _View:
             self.classes = np.arange(model.n_classes) if model.n_classes else np.array([-1, 1])
             self.is_one_class = not model.formulation.is_classifier
         else:
+            check_is_fitted(model)
             self.classes = getattr(model, "classes_", np.array([-1, 1]))
             self.is_one_class = not hasattr(model, "classes_")
             if len(self.classes) > 2:

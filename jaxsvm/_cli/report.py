@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxsvm._files.archive import SIGNATURE
+from jaxsvm._files.atomic import is_stream
 
 
 def regression_scores(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
@@ -23,8 +24,7 @@ def check_target(target: str, *sources: str) -> None:
         raise ValueError(f"{target}: is a folder. Name a file.")
     if os.path.isfile(target) and any(os.path.samefile(target, source) for source in sources):
         raise ValueError(f"{target}: is also an input, which would be lost. Name another file.")
-    is_device = os.path.exists(target) and not os.path.isfile(target)
-    if not (is_device or os.access(Path(target).resolve().parent, os.W_OK)):
+    if not (is_stream(target) or os.access(Path(target).resolve().parent, os.W_OK)):
         raise ValueError(f"{target}: its folder is missing or read-only. Name another file.")
 
 

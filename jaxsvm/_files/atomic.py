@@ -11,11 +11,17 @@ from typing import BinaryIO
 AnyPath = str | os.PathLike[str]
 
 
+def is_stream(path: AnyPath) -> bool:
+    """Whether `path` is a pipe, a device or /dev/stdout, which must not be replaced."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    return is_special or os.path.dirname(os.path.abspath(path)) in ("/dev", "/dev/fd")
+
+
 @contextlib.contextmanager
 def replacing(path: AnyPath) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` only if the block ends without an error."""
-    if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/null, or a pipe
-        with open(path, "wb") as file:
+    if is_stream(path):
+        with open(path, "ab") as file:
             yield file
         return
     target = Path(path).resolve()

@@ -67,7 +67,7 @@ def _explain(error: Exception) -> str:
         return "an index is above 2147483647"
     if "unpack" in str(error):
         return "a feature has no colon"
-    return str(error)[:100].rstrip(".")
+    return str(error).replace(": b'", ": '")[:100].rstrip(".")
 
 
 def move_columns(rows: Any, columns: np.ndarray, width: int) -> csr_array:

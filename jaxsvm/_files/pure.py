@@ -38,7 +38,7 @@ def model_fields(model: Model) -> Fields:
         "n_features": model.n_features,
         "n_classes": model.n_classes,
         "coef": host.exact_coef,
-        "intercept": host.exact_intercept,
+        "intercept": np.asarray(host.exact_intercept),
         "support": support,
         "support_classes": groups[..., support],
         "support_vectors": None if is_precomputed else _vectors(host, support),
