@@ -1,10 +1,27 @@
 """Shared set-up. Being here also puts `reference` on the path of every test folder."""
 
 import gc
+import os
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
+
+
+def pytest_configure(config):
+    # Two workers on two cores: OpenBLAS's spinning threads would starve each other.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Compilation is most of the run, so workers and subprocesses share one cache, new each time.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="jaxsvm-tests-")
+        config.add_cleanup(folder.cleanup)
+        for name, value in [
+            ("jax_compilation_cache_dir", folder.name),
+            ("jax_persistent_cache_min_compile_time_secs", 0.1),
+        ]:
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
 
 
 @pytest.fixture

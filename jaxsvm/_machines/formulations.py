@@ -1,4 +1,4 @@
-"""The five formulations. Each turns targets and weights into a dual, and its levels into a model."""
+"""The five formulations. Each turns targets and weights into a dual, and reads its solution."""
 
 from typing import Any, ClassVar
 

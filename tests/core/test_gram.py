@@ -80,12 +80,10 @@ def test_gradients_of_every_kernel_match_finite_differences():
     assert all(np.isfinite(slope).all() for slope in jax.tree.leaves(gradient(EVERYTHING, rows)))
 
 
-def test_gradient_on_sparse_rows():
-    def slope(rows):
-        return jax.grad(lambda kernel: js.gram(kernel, rows).sum())(js.RBF(0.3)).gamma
-
+def test_forward_derivative_on_sparse_rows():
+    slope = jax.jacfwd(lambda gamma: js.gram(js.RBF(gamma), sparse.csr_array(X)).sum())(0.3)
     K = reference.gram(js.RBF(0.3), X)
-    assert slope(sparse.csr_array(X)) == pytest.approx(np.sum(K * np.log(K)) / 0.3, rel=1e-5)
+    assert slope == pytest.approx(np.sum(K * np.log(K)) / 0.3, rel=1e-5)
 
 
 def cauchy(x, z):
