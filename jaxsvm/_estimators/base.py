@@ -114,6 +114,7 @@ class BaseSVM(HasDevices):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Status]:
         """The coef (classes − 1, n), intercepts, steps and status."""
         kept = np.flatnonzero(data.weight)
+        y, weight, n_classes = data.y[kept], data.weight[kept], data.n_classes
         solver, n = self._solver(), len(kept)
         if n < len(data.y):  # rows of no weight would still cost kernel work, and could overflow
             X = X[np.ix_(kept, kept)] if isinstance(kernel, Precomputed) else X[kept]
@@ -125,17 +126,9 @@ class BaseSVM(HasDevices):
         devices = self.devices if is_table and layout.is_shared(self.devices) else None
         bar = ProgressBar(type(self).__name__, unit="step", verbose=self.verbose)
         with layout.float64_on(self.devices), bar:
-            given = gather_training(
-                self._formulation(),
-                kernel,
-                X,
-                data.y[kept],
-                data.weight[kept],
-                start,
-                data.n_classes,
-            )
-            training = padded(given, layout.shared_height(n, devices))
-            if (data.n_classes or 2) <= 3:  # with more, padding every pair would cost too much
+            given = gather_training(self._formulation(), kernel, X, y, weight, start, n_classes)
+            training = padded(given, layout.shared_height(n, X.shape[1] * is_table, devices))
+            if (n_classes or 2) <= 3:  # with more, padding every pair would cost too much
                 training = training.replace(pair_size=max(given.pair_size, layout.FEWEST_ROWS))
             if devices:
                 training = training.replace(rows=layout.split_rows(training.rows, devices))
@@ -145,7 +138,7 @@ class BaseSVM(HasDevices):
             coef, intercept, n_iter, code = map(np.asarray, results)
         if is_failure(status := Status(code.item())):
             raise ValueError(failure_message(status, given))
-        per_row = np.zeros(((data.n_classes or 2) - 1, len(data.y)))
+        per_row = np.zeros(((n_classes or 2) - 1, len(data.y)))
         per_row[:, kept] = coef[..., :n]
         return per_row, intercept, n_iter, status
 

@@ -18,7 +18,8 @@ Devices = Sequence[Any] | None
 _SMALL_ELEMENTS = 2**18
 _DENSE_ENOUGH = 0.03  # from here on, a dense matrix product beats visiting the stored entries
 # A small fit takes a millisecond or two whatever its shape, and a thousand times that to compile.
-FEWEST_ROWS, _FEW_ROWS, _WIDTH_STEP = 320, 512, 16
+FEWEST_ROWS, _WIDTH_STEP = 320, 16
+_FEW_ROWS = _FEW_COLUMNS = 512
 
 
 def densified_if_faster(X: Any, memory: int) -> Any:
@@ -32,9 +33,9 @@ def densified_if_faster(X: Any, memory: int) -> Any:
     return X.toarray() if size <= _SMALL_ELEMENTS or is_worth_it else X
 
 
-def shared_height(n_rows: int, devices: Devices = None) -> int:
-    """The number of rows to pad to."""
-    size = max(FEWEST_ROWS, bucket(n_rows))
+def shared_height(n_rows: int, width: int, devices: Devices = None) -> int:
+    """The number of rows to pad to, if each takes `width` numbers."""
+    size = max(FEWEST_ROWS if width <= _FEW_COLUMNS else 0, bucket(n_rows))
     return size + -size % len(devices or [None])
 
 

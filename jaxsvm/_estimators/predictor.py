@@ -17,12 +17,11 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._kernels.closures import close_over
 from jaxsvm._machines.arguments import pad_rows
-from jaxsvm._machines.formulations import CSVC
 from jaxsvm._machines.model import Model
 from jaxsvm._machines.tasks import Info
 from jaxsvm._status import Status
 
-_FEWEST_SUPPORT_ROWS = 4096  # spare ones are skipped, so they cost only memory
+_FEWEST_SUPPORT_ROWS, _SPARE_ELEMENTS = 4096, 2**22
 _HEIGHTS = (1, 16, 128, 1024, 4096, 16384, 65536)
 _TALL = 1024  # from here on, a call's last chunks may be lower than its first
 _CHUNK_ELEMENTS = 2**24
@@ -42,11 +41,9 @@ class Predictor:
         devices: layout.Devices,
     ) -> None:
         """For a precomputed kernel, queries have one column per support vector."""
-        count = dual_coef.shape[1]
-        size = max(_FEWEST_SUPPORT_ROWS, 2 ** (count - 1).bit_length())
-        size = min(size, layout.shared_height(max(n_train, count)))
         rows: Any = layout.densified_if_faster(support_vectors, default_memory())
-        self.is_sparse = sp.issparse(rows)
+        self.is_sparse, count = sp.issparse(rows), dual_coef.shape[1]
+        size = _support_size(count, n_train, 0 if self.is_sparse else rows.shape[1])
         if isinstance(kernel, Precomputed):
             rows, self.width = np.arange(size), size
         elif self.is_sparse:
@@ -61,8 +58,10 @@ class Predictor:
             coef, intercept, n_support = coef[0], intercept[0], np.array([count])
         support = Support(np.arange(size, dtype=np.int32), n_support.astype(np.int32))
         kernel, info = close_over(kernel, self.width), Info(np.int32(0), None, None, None)
-        kind = CSVC(None)  # the formulations differ only in training, so they share code here
-        model = Model(kernel, kind, rows, coef, intercept, support, info, self.width, n_classes)
+        formulation: Any = None  # the formulations differ only in training, so they share code here
+        model = Model(
+            kernel, formulation, rows, coef, intercept, support, info, self.width, n_classes
+        )
         self.devices = devices if layout.is_shared(devices) and not self.is_sparse else None
         self.model = layout.replicated(model, devices) if self.devices else jax.device_put(model)
 
@@ -106,6 +105,13 @@ class Predictor:
 
 
 _evaluate_now = jax.jit(Model.evaluate, static_argnums=2)
+
+
+def _support_size(count: int, n_train: int, width: int) -> int:
+    """One of few sizes to pad the support to. Spare rows are skipped, so they cost only memory."""
+    fewest = min(_FEWEST_SUPPORT_ROWS, _SPARE_ELEMENTS // max(width, 1))
+    size = 2 ** (max(count, fewest, 1) - 1).bit_length()
+    return min(size, layout.shared_height(max(n_train, count), width))
 
 
 def _sparse_rows(matrix: Any, size: int) -> SparseRows:

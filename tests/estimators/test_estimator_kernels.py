@@ -14,6 +14,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import jaxsvm as js
+from jaxsvm._estimators import layout, predictor
 
 rng = np.random.default_rng(0)
 X, Z = rng.uniform(size=(50, 3)), rng.uniform(size=(12, 3))
@@ -149,3 +150,8 @@ def test_float32_rows_are_taken_as_received():
     coef[model.support_] = model.dual_coef_[0]
     reference.assert_optimal("svc", js.RBF(1), single, 2 * y - 1, coef, C=1000)
     assert model.decision_function(single).dtype == np.float64
+
+
+def test_very_wide_rows_get_little_padding():
+    assert layout.shared_height(20, 100_000) == 64 < layout.shared_height(20, 100)
+    assert predictor._support_size(10, 50_000, 100_000) * 100_000 * 8 < 2**26
