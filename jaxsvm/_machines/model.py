@@ -69,7 +69,8 @@ class Model(Record):
 
     def __getitem__(self, member: Any) -> "Model":
         np.empty(self.batch_shape, bool)[0 * member if is_traced(member) else member]  # noqa: B018
-        return jax.tree.map(lambda x: x[member], self)
+        index, rank = member if isinstance(member, tuple) else (member,), len(self.batch_shape)
+        return jax.tree.map(lambda x: x[(*index, *[slice(None)] * (x.ndim - rank))], self)
 
     def decision_function(self, Z: Any) -> Array:
         """f(z) for each row of Z."""

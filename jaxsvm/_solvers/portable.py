@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm._core.device import current_device
 from jaxsvm._dual import Dual
 from jaxsvm._solvers.steps import MASKED, Block, start_walk, take_step
 
@@ -66,7 +67,13 @@ def _climb(matrix: Array, block: Block, room: Dual) -> tuple[Array, Array, Array
 
     def chunk(carry: tuple[_Climb, Array, Array]) -> tuple[_Climb, Array, Array]:
         before, _, steps = carry
-        after = lax.fori_loop(0, CHUNK, lambda _, climb: _step(matrix, box, spread, climb), before)
+        after = lax.fori_loop(
+            0,
+            CHUNK,
+            lambda _, climb: _step(matrix, box, spread, climb),
+            before,
+            unroll=not current_device().is_cpu,  # saves a GPU a quarter of the launches
+        )
         return after, jnp.any(after.x != before.x), steps + CHUNK * WORTH
 
     zeros, zero = jnp.zeros_like(block.g), jnp.zeros((), matrix.dtype)
@@ -90,8 +97,8 @@ def _step(matrix: Array, box: Dual, spread: Array, last: _Climb) -> _Climb:
     met = jnp.sum(step * (g_ahead - g_velocity)) / jnp.sum(step * spread * step)
     is_on_course = jnp.sum(step * spread * velocity) >= 0
     keep = (gain > 0) & (gain < jnp.inf)
-    # Far too short a step is corrected quickly, and a nearly right one slowly.
-    factor = jnp.where(keep, jnp.where(met < 1e-2 * last.curvature, 0.5, 0.9), 1 + (last.run == 0))
+    # Steps lengthen slowly, since one that is dropped loses the momentum.
+    factor = jnp.where(keep, 0.9, 1 + (last.run == 0))
     curvature = jnp.fmax(factor * last.curvature, 1.2 * met).clip(jnp.finfo(x.dtype).eps)
     run = jnp.where(is_on_course, last.run + 1, 0)
     moved = _Climb(x, last.g + g_velocity, velocity, g_velocity, run, curvature)
