@@ -194,13 +194,13 @@ def _by_products(apply: Callable[[Array], Array], rhs: Array, scale: Array) -> A
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, error, x, residual, direction = state
         image = apply(direction) + ridge * direction
-        length = error / jnp.vdot(direction, image)
+        length = error / jnp.sum(direction * image)
         x, residual = x + length * direction, residual - length * image
-        smaller = jnp.vdot(residual, residual)
+        smaller = jnp.sum(residual * residual)
         return count + 1, smaller, x, residual, residual + smaller / error * direction
 
     def solve(b: Array) -> Array:
-        size = jnp.vdot(b, b)
+        size = jnp.sum(b * b)
         _, error, x, *_ = lax.while_loop(
             lambda state: (state[1] > 1e-16 * size) & (state[0] < _MOST_PRODUCTS),
             step,

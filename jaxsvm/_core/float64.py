@@ -147,7 +147,7 @@ class _Tangent:
 
 @dataclasses.dataclass(frozen=True)
 class _Transpose:
-    """Maps the known values, then the cotangents of the `used` results, to the others' cotangents."""
+    """Maps the known values, then the `used` results' cotangents, to the others' cotangents."""
 
     program: Program
     unknown: tuple[Any, ...]  # the type of each linear value, None for a known one
@@ -223,10 +223,17 @@ def _widen_cheaply(value: Any) -> Any:
     return value if is_ready else _widen([value])[0]
 
 
-def _trace(boundary: _Boundary, kinds: Sequence[Any]) -> Any:
+def _result_types(boundary: _Boundary, kinds: Sequence[Any]) -> tuple[Values, Any]:
+    """The abstract results, flat, and their tree."""
+    return _trace(boundary, tuple(kinds), jax.sharding.get_abstract_mesh())
+
+
+@functools.lru_cache(maxsize=256)  # an eager `grad` asks again at every call
+def _trace(boundary: _Boundary, kinds: tuple[Any, ...], mesh: Any) -> tuple[Values, Any]:
     with jax.enable_x64():
         shapes = (jax.ShapeDtypeStruct(k.shape, k.dtype, sharding=k.sharding) for k in kinds)
-        return _run.trace(boundary, *shapes)
+        traced = _run.trace(boundary, *shapes)
+    return traced.jaxpr.out_avals, traced.out_tree
 
 
 def _bind(program: Program, values: Values, paired: bool, in_turn: bool) -> Any:
@@ -234,9 +241,9 @@ def _bind(program: Program, values: Values, paired: bool, in_turn: bool) -> Any:
     boundary = _Boundary(program, layout, paired, in_turn)
     if not (is_traced(flat) or is_staging()):
         return _evaluate(*flat, boundary=boundary)
-    flat = [jnp.asarray(x) for x in flat]
+    flat = [x if isinstance(x, Array) else jnp.asarray(x) for x in flat]
     results = _primitive.bind(*flat, boundary=boundary)
-    return _trace(boundary, [jax.typeof(x) for x in flat]).out_tree.unflatten(results)
+    return _result_types(boundary, [jax.typeof(x) for x in flat])[1].unflatten(results)
 
 
 def is_staging() -> bool:
@@ -280,7 +287,7 @@ def _jvp(flat: Values, flat_tangents: Values, *, boundary: _Boundary) -> tuple[V
 def _transpose(flat_cotangents: Values, *flat: Any, boundary: _Boundary) -> Values:
     values = boundary.layout.unflatten(flat)
     kinds = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in flat]
-    cotangents = _trace(boundary, kinds).out_tree.unflatten(flat_cotangents)
+    cotangents = _result_types(boundary, kinds)[1].unflatten(flat_cotangents)
     cotangents = jax.tree.leaves(cotangents, is_leaf=lambda x: _is_pair(x) or not _is_moving(x))
     used = tuple(_holds(cotangent, _is_moving) for cotangent in cotangents)
     linear = [_holds(value, ad.is_undefined_primal) for value in values]
@@ -314,7 +321,7 @@ def _batch(flat: Values, axes: Values, *, boundary: _Boundary) -> tuple[Values, 
 _primitive = Primitive("jaxsvm_float64")
 _primitive.multiple_results = True
 _primitive.def_impl(lambda *flat, boundary: jax.tree.leaves(_evaluate(*flat, boundary=boundary)))
-_primitive.def_abstract_eval(lambda *kinds, boundary: _trace(boundary, kinds).jaxpr.out_avals)
+_primitive.def_abstract_eval(lambda *kinds, boundary: _result_types(boundary, kinds)[0])
 mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

@@ -48,7 +48,9 @@ def expand(
     """
     device, n_groups, size = current_device(), len(support.counts), ops.count_rows(queries)
     width = min(len(weights), device.tile_columns // (1 if n_groups == 1 else 4))
-    n_tiles = -(-size // (device.tile_rows * (8 if ops.is_sparse(rows) else 1)))
+    tallest = device.tile_rows * (8 if ops.is_sparse(rows) else 1)
+    # Few queries may be needed, as for the free rows; shorter tiles then waste less.
+    n_tiles = -(-size // (tallest if n_queries is None or dtype == "float32" else tallest // 4))
     height = -(-size // n_tiles)
 
     # Each tile of columns lies in one group. Those past the support are skipped.

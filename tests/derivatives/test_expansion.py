@@ -1,0 +1,47 @@
+"""Kernel expansions over several tiles, against the dense formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import reference
+
+import jaxsvm as js
+from jaxsvm._gram.expansion import Support, expand, expand_for_signs
+
+random = np.random.default_rng(0)
+QUERIES, ROWS = random.normal(size=(1101, 2)), random.normal(size=(700, 2))
+KERNEL = js.RBF(np.array([0.5, 2.0]))
+
+
+def test_values_and_gradients_of_groups_over_several_tiles(x64):
+    group, used = random.choice([0, 2, 3], 700), random.random(700) < 0.8
+    weights, cotangent = random.normal(size=(700, 3)), random.normal(size=(4, 1101, 3))
+
+    def tiled(kernel, queries, rows, weights):
+        return expand(kernel, queries, rows, weights, Support.of(used, group, 4))
+
+    def dense(kernel, queries, rows, weights):
+        K = jnp.exp(-jnp.sum(kernel.gamma * (queries[:, None] - rows) ** 2, axis=-1))
+        return jnp.stack([K @ (weights * (used & (group == g))[:, None]) for g in range(4)])
+
+    def results(function):
+        def both(*arguments):
+            values, pull_back = jax.vjp(function, *arguments)
+            return values, pull_back(cotangent)
+
+        return jax.tree.leaves(jax.jit(both)(KERNEL, QUERIES, ROWS, weights))
+
+    for actual, expected in zip(results(tiled), results(dense), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-10)
+
+
+def test_signs_are_those_of_float64_at_any_scale(x64):
+    # Queries that differ by less than float32 resolves, with the boundary in their midst.
+    queries = np.concatenate([QUERIES[:900], QUERIES[0] + 1e-9 * QUERIES[900:]])
+    signs, support = jax.jit(expand_for_signs), Support.of(np.ones(700, bool))
+    for scale in (1e-60, 1.0, 1e6, 1e60):
+        weights = scale * random.normal(size=700)
+        exact = reference.expansion(KERNEL, ROWS, weights, queries)
+        offset = -np.mean(exact[900:])
+        values = signs(KERNEL, queries, ROWS, weights, support, offset)
+        np.testing.assert_array_equal(np.sign(values), np.sign(exact + offset))
