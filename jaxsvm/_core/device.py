@@ -59,7 +59,7 @@ def as_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def map_members(function: Callable[[Any], Any], members: Any, in_turn: bool = False) -> Any:
-    """Map over the leading axis: in turn on a CPU, where loops then end early, else side by side."""
+    """Map over the leading axis: in turn on a CPU, so that loops end early, else side by side."""
     n_members = len(jax.tree.leaves(members)[0])
     if n_members == 1:
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], members)))

@@ -14,7 +14,7 @@ _ROWS_PER_FILL = 64
 
 
 class RowCache(Record):
-    """Rows are added until it is full, and never evicted: early ones are mostly needed to the end."""
+    """Rows are added until it is full and never evicted: most are needed to the end."""
 
     values: Array  # (slots, n)
     slot_of: Array  # per row; −1 if it has none

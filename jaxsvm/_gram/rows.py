@@ -113,6 +113,6 @@ def error_scale(kernel: Kernel, rows: Rows, centre: Array, guarded: bool) -> Arr
 
 
 def sort_by_group(group: Array, n_groups: int) -> tuple[Array, Array]:
-    """Positions in order of group, and each group's size. Group `n_groups` is last and uncounted."""
+    """Positions in order of group, and each group's size. Group `n_groups` is left uncounted."""
     order = lax.top_k(-group.astype(jnp.float32), len(group))[1]
     return order, jnp.zeros(n_groups, jnp.int32).at[group].add(1, mode="drop")

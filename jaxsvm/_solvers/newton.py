@@ -18,7 +18,8 @@ from jaxsvm._gram.matrix import Matrix
 from jaxsvm._gram.rows import where_true
 from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
 
-_MOST_STEPS = 100
+_MOST_STEPS = 200
+_MOST_FREED = 512  # in one step
 _SIGMA_RANGE = 1e8  # how far σ may move before the round ends and the caller takes stock
 _FREEING_STEPS = 2  # later steps for one centre only pin, so they end on a feasible point
 
@@ -53,6 +54,8 @@ def newton_round(
         working_set = first_working_set(n, n)
     else:
         working_set = where_true(dual.is_free(move.beta))[0][:size]
+        # Precision in a part is wasted when the variables outside it are about to move.
+        tolerance = jnp.maximum(tolerance, dual.gap(move.beta, dual.gradient(move.f)) / 30)
     solve_part = functools.partial(_maximise, tolerance / 2, max_steps)
     improved = improve(matrix, dual, move._replace(memory=working_set), solve_part)
     return improved._replace(memory=move.memory)
@@ -67,15 +70,20 @@ def _maximise(
     typical = jnp.mean(jnp.where(jnp.isfinite(width), width, jnp.abs(beta)), where=beta != 0)
     first_sigma = typical / jnp.maximum(jnp.max(top - bottom), tolerance)
 
-    def violators(beta: Array, offset: Array) -> Array:
-        pull = jnp.where(beta == jnp.where(offset > 0, dual.upper, dual.lower), 0, jnp.abs(offset))
-        return pull > jnp.maximum(tolerance / 4, pull.max() / 10)
+    def violators(beta: Array, offset: Array, free: Array) -> Array:
+        """The worst pinned variables: few enough that the next system is not much larger."""
+        is_content = free | (beta == jnp.where(offset > 0, dual.upper, dual.lower))
+        pull = jnp.where(is_content, 0, jnp.abs(offset) / tolerance).astype("float32")
+        worst, index = lax.top_k(pull, min(len(beta), _MOST_FREED))
+        allowed = jnp.arange(len(worst)) < 32 + free.sum() // 2
+        return jnp.zeros_like(free).at[index].set(allowed & (worst > 0.25))
 
     def first_guess(centre: _Point) -> tuple[Array, Array]:
         """The variables to free at a centre, and g's offset from its level there."""
         g = dual.p - centre.f
         offset = g - dual.spread(dual.levels(centre.beta, g))
-        return dual.is_free(centre.beta) | violators(centre.beta, offset), offset
+        free = dual.is_free(centre.beta)
+        return free | violators(centre.beta, offset, free), offset
 
     def step(search: _Search) -> _Search:
         centre, sigma = search.centre, search.sigma
@@ -88,7 +96,7 @@ def _maximise(
         is_outside = ~((dual.lower <= point.beta) & (point.beta <= dual.upper))
         gain = jnp.sum((point.beta - centre.beta) * (centre_offset - (point.f - centre.f) / 2))
         accept = ~is_outside.any() & (gain > 0)
-        freed = violators(point.beta, offset) & (search.attempts < _FREEING_STEPS)
+        freed = violators(point.beta, offset, free) & (search.attempts < _FREEING_STEPS)
         next_free = jnp.where(free, ~is_outside, freed)
         is_stranded = (dual.group_sum(next_free) == 0) & (dual.group_sum(free) > 0)
         reject = ~accept & (~is_outside.any() | is_stranded.any())

@@ -9,7 +9,6 @@ helping, and NEWTON takes over when steps are many and a factorisation would cos
 import enum
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -24,7 +23,7 @@ from jaxsvm._solvers.working_set import Effort, Move
 from jaxsvm._status import Status, first_that_holds
 
 _HOPELESS_NOISE = 1e-2  # of the decision function's scale
-_NEWTON_STEPS = 20  # about what a Newton finish takes
+_NEWTON_STEPS = 30  # about what a Newton finish takes
 _MOST_FAILED_CHECKS = 5
 _RUNNING = -1  # in place of a status
 
@@ -124,11 +123,12 @@ def _judged(
             (~is_finite, Phase.PRECISE), (is_slow, Phase.NEWTON), otherwise=phase
         )
 
-    size = dual.shards.max(jnp.max(jnp.abs(dual.p), initial=1))
-    is_hopeless = (state.floor > _HOPELESS_NOISE * size) | ~is_finite
+    is_hopeless = (state.floor > _HOPELESS_NOISE * _size(dual)) | ~is_finite
+    margin_at_most = state.tolerance / solver.tol + state.gap
     status = first_that_holds(
         (is_proven & is_reached, Status.CONVERGED),
         (is_hopeless & (phase != Phase.FAST), _breakdown(dual)),
+        (dual.is_rescaled & (margin_at_most < 1e3 * state.floor), Status.NO_MARGIN),
         (state.steps >= _step_limit(dual, solver), Status.MAX_ITER),
         otherwise=_RUNNING,
     )
@@ -142,6 +142,7 @@ def _newton_would_pay(source: Source, dual: Dual, solver: Solver, state: State) 
     n_free = dual.shards.sum(dual.is_free(state.beta).sum())
     step = newton.step_effort(n_free, min(capacity, len(dual.p) * dual.shards.count))
     finish = _NEWTON_STEPS * step.work(source.entry_cost("float64"))
+    finish *= jnp.where(state.gap > _size(dual), 4, 1)  # the free set is not yet in sight
     # Each further digit of the gap costs nearly as much as all the work so far.
     outlook = 0.7 * state.work * jnp.log10(state.gap / state.target)
     usual_steps = solver.patience(dual.shards.sum(jnp.sum(state.beta != 0)))
@@ -195,6 +196,11 @@ def _dtype(phase: Phase) -> str:
 
 def _step_limit(dual: Dual, solver: Solver) -> Array:
     return solver.step_limit(len(dual.p) * dual.shards.count)
+
+
+def _size(dual: Dual) -> Array:
+    """The scale of the decision function: that of the targets, or 1."""
+    return dual.shards.max(jnp.max(jnp.abs(dual.p), initial=1))
 
 
 def _breakdown(dual: Dual) -> Array:
