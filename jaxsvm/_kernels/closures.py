@@ -1,6 +1,7 @@
 """Turn what a plain function closes over into leaves, so that it can be differentiated."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.errors import ConcretizationTypeError, TracerArrayConversionError
+from jax.extend.core import jaxpr_as_fun
 
 from jaxsvm._kernels.base import Function, Kernel, as_kernel
 
@@ -27,7 +29,7 @@ class _Formula:
         with jax.enable_x64():
             constants = list(map(jnp.asarray, constants, self.dtypes))
             points = jnp.asarray(x, jnp.float64), jnp.asarray(z, jnp.float64)
-            value = jax.core.eval_jaxpr(self.jaxpr, constants, *points)[0]
+            value = jaxpr_as_fun(self.jaxpr)(*constants, *points)[0]
             return value.astype(jnp.result_type(x, 1.0))
 
 
@@ -66,7 +68,10 @@ def close_over(kernel: Any, width: int) -> Kernel:
                     "jax.numpy, or pass its Gram matrix as X with a precomputed kernel."
                 ) from error
             shapes = [jax.ShapeDtypeStruct(jnp.shape(c), c.dtype) for c in traced.consts]
-            formula = _Formula(traced.jaxpr, tuple(s.dtype for s in shapes), repr(node))
+            # Traced again with the constants as arguments: a cached jaxpr must hold no tracer.
+            opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+            dtypes = tuple(shape.dtype for shape in shapes)
+            formula = _Formula(opened(shapes, point, point), dtypes, repr(node))
             # Unlike a printed jaxpr, the lowered text holds the constants of nested calls too.
             code = jax.jit(lambda *a: formula(*a)).lower(shapes, point, point).as_text()
         digest = hashlib.sha256(code.encode()).hexdigest()
