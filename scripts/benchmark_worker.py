@@ -10,12 +10,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from benchmark_jobs import JOBS, LIBSVM_KERNELS, Job, load, load_test
 from benchmark_reference import kernel_matrix, kkt_gap, svc_objective
+from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 Figures = dict[str, Any]
@@ -82,6 +84,8 @@ def measure_fit(job: Job, library: str, X: Any, y: np.ndarray) -> Figures:
     def given(rows: Any) -> Any:
         return kernel_matrix(job, rows, X) if is_precomputed else rows
 
+    if not (is_ours or is_precomputed):  # a slow peer runs once, and not with its start-up cost
+        estimator.fit(X[:200], y[:200])
     figures, _ = timed(lambda: estimator.fit(given(X), y), is_ours)
     figures |= peak_memory() | {"support": len(estimator.support_)}
     for count in (1, 10_000):
@@ -107,9 +111,10 @@ def measure_search(job: Job, library: str, X: Any, y: np.ndarray) -> Figures:
         search = importlib.import_module("jaxsvm").GridSearchCV(estimator, job.grid, cv=5)
     else:
         search = GridSearchCV(estimator, job.grid, cv=5, n_jobs=os.cpu_count())
+        clone(search).set_params(param_grid={}).fit(X[:200], y[:200])  # starts its processes
     figures, _ = timed(lambda: search.fit(X, y), library == "jaxsvm")
     figures |= peak_memory() | {"scores": search.cv_results_["mean_test_score"].tolist()}
-    best = Job(job.name, job.group, job.data, job.scaling, job.model, search.best_params_)
+    best = replace(job, params=search.best_params_)
     return figures | {"gap": kkt_gap(best, search.best_estimator_, X, y)}
 
 

@@ -11,7 +11,6 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import validate_data
 
-from jaxsvm._core.device import bucket
 from jaxsvm._estimators import layout
 from jaxsvm._estimators.base import BaseSVM, Data
 from jaxsvm._estimators.kernels import count_items
@@ -21,6 +20,9 @@ from jaxsvm._kernels.closures import close_over
 from jaxsvm._machines.arguments import gather_training, pad_rows, padded
 from jaxsvm._machines.training import Trained, Training
 from jaxsvm._status import Status
+
+# Finer than a single fit's padding: a search compiles once, and pays for spare rows in every fit.
+_ROW_STEP = 64
 
 
 def take(values: Any, rows: np.ndarray | None) -> Any:
@@ -81,7 +83,7 @@ class Table:
         """`size` is the least to pad to, and `steps` are a pipeline's fitted earlier steps."""
         self.X, self.y, self.weight, self.splits, self.steps = X, y, weight, splits, list(steps)
         self.n_rows = count_items(X)
-        self.size = bucket(max(size, self.n_rows))
+        self.size = -(-max(size, self.n_rows) // _ROW_STEP) * _ROW_STEP
         self.named = X  # what has the feature names
         self._checked: Any = None
         self._folds: dict[tuple[Any, ...], Fold] = {}
