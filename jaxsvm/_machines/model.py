@@ -68,7 +68,8 @@ class Model(Record):
         return jnp.shape(self.info.status)
 
     def __getitem__(self, member: Any) -> "Model":
-        np.empty(self.batch_shape, bool)[0 * member if is_traced(member) else member]  # noqa: B018
+        if not is_traced(member):  # JAX clamps an index that is out of range, where NumPy raises
+            np.empty(self.batch_shape, bool)[member]
         index, rank = member if isinstance(member, tuple) else (member,), len(self.batch_shape)
         return jax.tree.map(lambda x: x[(*index, *[slice(None)] * (x.ndim - rank))], self)
 
