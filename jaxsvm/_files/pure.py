@@ -27,7 +27,9 @@ _MOST_ROW_ENTRIES = 2**32  # that loading will fill with zeros around the suppor
 def model_fields(model: Model) -> Fields:
     if is_traced(model):
         raise ValueError("A traced model has no values to save. Return it from jit, then save it.")
-    host = to_numpy(model.replace(kernel=None))
+    # `vmap` hands NumPy rows back as they came, though the fit saw them in JAX's dtype.
+    rows = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model.rows)
+    host = to_numpy(model.replace(kernel=None, rows=rows))
     groups = _groups(host.support_list, model.n_classes or 1)
     support = np.flatnonzero((groups >= 0).reshape(-1, groups.shape[-1]).any(axis=0))
     is_precomputed = isinstance(model.kernel, Precomputed)
@@ -113,14 +115,11 @@ def build_model(fields: Fields) -> Model:
         fields["intercept"],
         Support(order.astype(np.int32), counts.astype(np.int32)),
     )
-    return Model(
-        fields["kernel"],
-        FORMULATIONS[fields["formulation"]](**fields["parameters"]),
-        *jax.tree.map(jnp.asarray, jax.tree.map(carry, arrays)),
-        info=Info(*(jnp.asarray(fields[name]) for name in _INFO)),
-        n_features=width,
-        n_classes=n_classes,
-    )
+    settings = fields["kernel"], FORMULATIONS[fields["formulation"]](**fields["parameters"])
+    kernel, formulation = jax.tree.map(jnp.asarray, settings) if batch else settings
+    rows, coef, intercept, support_list = jax.tree.map(jnp.asarray, jax.tree.map(carry, arrays))
+    info = Info(*(jnp.asarray(fields[name]) for name in _INFO))
+    return Model(kernel, formulation, rows, coef, intercept, support_list, info, width, n_classes)
 
 
 def _rows(fields: Fields, batch: tuple[int, ...], n_rows: int) -> Any:
