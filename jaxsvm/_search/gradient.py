@@ -21,6 +21,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import threadpool_limits
 
 from jaxsvm._core.device import bucket, current_device
 from jaxsvm._core.record import Record
@@ -121,8 +122,10 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         index = int(np.nanargmin(history["loss"]))
         best = {name: np.array(v[index]) for name, v in history.items() if name != "loss"}
         params = {name: value if value.ndim else value.item() for name, value in best.items()}
+        with layout.float64_on(devices):
+            refitted = clone(svm).set_params(**params).fit(X, y, sample_weight)
         fitted = {
-            "best_estimator_": clone(svm).set_params(**params).fit(X, y, sample_weight),
+            "best_estimator_": refitted,
             "best_params_": params,
             "best_index_": index,
             "best_loss_": float(history["loss"][index]),
@@ -288,12 +291,16 @@ class _Workers:
         each = max(1, min(room, cores // len(devices or [None])))
         self._executors = [ThreadPoolExecutor(each, "jaxsvm") for _ in devices or [None]]
         self._objective, self._is_stopped, self._n_calls = objective, threading.Event(), 0
+        self._blas_threads = 1 if each > 1 else None
 
     def __enter__(self) -> Self:
+        # The folds fill the cores, and idle BLAS threads would spin on them.
+        self._limits = threadpool_limits(self._blas_threads, "blas")
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._is_stopped.set()
+        self._limits.restore_original_limits()
         for executor in self._executors:
             executor.shutdown(wait=False, cancel_futures=True)
 

@@ -31,7 +31,7 @@ def random_like(tree, seed=1):
     return jax.tree.map(lambda x: random.normal(size=np.shape(x)), tree)
 
 
-def central_difference(function, point, direction, step=1e-6):
+def central_difference(function, point, direction, step=1e-5):
     def at(t):
         return function(jax.tree.map(lambda x, d: x + t * np.asarray(d), point, direction))
 
@@ -47,7 +47,7 @@ def pull_backs(function, point):
     return {k: (weights[k], pull_back(jax.tree.map(np.asarray, only[k]))[0]) for k in weights}
 
 
-def assert_gradients(function, point, only=None, of=None, step=1e-6, rtol=1e-4):
+def assert_gradients(function, point, only=None, of=None, step=1e-5, rtol=1e-4):
     """Check a dict of outputs against each leaf of the dict `point`, along a random direction.
 
     Every gradient must be finite. `only` and `of` name the arguments and outputs to compare.
@@ -68,7 +68,7 @@ def assert_gradients(function, point, only=None, of=None, step=1e-6, rtol=1e-4):
                 np.vdot(jax.tree.leaves(gradient)[k], change),
                 np.vdot(weight, slopes[name]),
                 rtol=rtol,
-                atol=rtol * np.linalg.norm(slopes[name]) + 1e-9,
+                atol=rtol * np.linalg.norm(slopes[name]) + 2 * EXACT.tol / step,  # their own noise
                 err_msg=f"{name} by {jax.tree_util.keystr(path)}",
             )
     return {name: gradient for name, (_, gradient) in gradients.items()}

@@ -109,7 +109,7 @@ def test_projected_gradient_shares_the_rule():
 
 def test_large_c():
     point = POINT | {"kernel": js.RBF(np.full(3, 0.05)), "C": 32768.0}
-    assert_gradients(functools.partial(svc, solver=js.SMO(tol=1e-8)), point, step=1e-5, rtol=1e-3)
+    assert_gradients(functools.partial(svc, solver=js.SMO(tol=1e-8)), point, rtol=1e-3)
 
 
 def test_hard_margin():
@@ -141,7 +141,7 @@ def test_more_free_rows_than_the_budget_can_factorise(x64):
     rows[-10:], y[-10:] = rows[:10], y[:10]
 
     def fit(gamma):
-        return js.fit_svc(js.RBF(gamma), rows, y, 1e3, solver=js.SMO(tol=1e-10, cache_size=1))
+        return js.fit_svc(js.RBF(gamma), rows, y, 1e3, solver=js.SMO(tol=1e-11, cache_size=1))
 
     alpha = fit(20.0).alpha
     assert np.sum((alpha > 0) & (alpha < 1e3)) > 320

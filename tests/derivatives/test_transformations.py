@@ -1,6 +1,8 @@
 """Derivatives stacked with other transformations, and the ones that do not exist."""
 
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +31,12 @@ MILD = np.array([0.75, 3.0])
 
 
 def loss(parameters):
-    model = js.fit_svc(js.RBF(parameters[0]), X, LABELS, parameters[1], solver=js.SMO(tol=1e-8))
+    model = js.fit_svc(js.RBF(parameters[0]), X, LABELS, parameters[1], solver=js.SMO(tol=2e-9))
     return jnp.sum(model.decision_function(Z) ** 2)
 
 
 def differences(point):
-    return [central_difference(loss, point, step, 1e-5) / step.sum() for step in np.diag(point)]
+    return [central_difference(loss, point, step, 1e-4) / step.sum() for step in np.diag(point)]
 
 
 @pytest.mark.parametrize("order", ["jit_vmap_grad", "grad_vmap_jit"])
@@ -64,16 +66,11 @@ def test_forward_mode_by_every_argument(x64):
         np.testing.assert_allclose(slopes[name], expected[name], rtol=1e-4, atol=1e-4)
 
 
-def test_grad_of_the_value_that_value_and_grad_returns():
-    gradient = jax.grad(lambda point: jax.value_and_grad(loss)(point)[0])(MILD)
-    np.testing.assert_allclose(gradient, differences(MILD), rtol=1e-3)
-
-
-def test_a_second_derivative_through_a_fit_raises():
+def test_a_second_derivative_or_a_grad_of_value_and_grad_raises():
     with pytest.raises(NotImplementedError, match="Second derivatives"):
         jax.eval_shape(jax.hessian(loss), MILD)
     with pytest.raises(NotImplementedError, match="Second derivatives"):
-        jax.eval_shape(jax.grad(lambda point: jax.grad(loss)(point)[0]), MILD)
+        jax.eval_shape(jax.grad(lambda point: jax.value_and_grad(loss)(point)[0]), MILD)
 
 
 def test_the_hessian_at_a_training_row_in_32_bit_mode():
@@ -109,13 +106,12 @@ def test_the_gradient_holds_no_square_matrix_and_skips_an_unused_objective():
         def function(gamma, rows, y):
             return output(js.fit_svc(js.RBF(gamma), rows, y, solver=js.SMO(cache_size=100)), rows)
 
-        return jax.jit(jax.grad(function, (0, 1))).lower(*shapes)
+        return jax.jit(jax.grad(function, (0, 1))).lower(*shapes).as_text()
 
     def values(model, rows):
         return model.decision_function(rows).sum()
 
     alone, both = lowered(values), lowered(lambda m, rows: values(m, rows) + m.info.objective)
-    assert alone.as_text().count("stablehlo.exponential") < both.as_text().count(
-        "stablehlo.exponential"
-    )
-    assert alone.compile().memory_analysis().temp_size_in_bytes < 100 * 2**20
+    assert alone.count("stablehlo.exponential") < both.count("stablehlo.exponential")
+    arrays = set(re.findall(r"tensor<([\dx]+)x[a-z]", both))
+    assert max(math.prod(map(int, shape.split("x"))) for shape in arrays) < n**2 / 400

@@ -1,0 +1,160 @@
+"""GradientSearchCV."""
+
+import _thread
+import pickle
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from sklearn import svm
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
+
+import jaxsvm as js
+
+random = np.random.default_rng(0)
+ROWS = random.normal(size=(560, 3))  # only the first feature matters
+TARGETS = np.sin(3 * ROWS[:, 0]) + 0.1 * random.normal(size=560)
+NAMES = np.where(TARGETS > 0, "high", "low")
+X, y, GAMMA = ROWS[:60], NAMES[:60], np.full(3, 0.5)
+
+
+def search_of(estimator=None, **options):
+    estimator = js.SVC(gamma=GAMMA) if estimator is None else estimator
+    return js.GradientSearchCV(estimator, **{"cv": 3, "steps": 4} | options)
+
+
+def test_a_classifier_finds_the_feature_that_matters(capsys):
+    frame = pd.DataFrame(ROWS, columns=list("abc"))
+    search = search_of(steps=15, verbose=True).fit(frame[:60], y)
+    gamma, history = search.best_params_["gamma"], search.history_
+    assert gamma[0] > 10 * gamma[1:].max()
+    untuned = svm.SVC(gamma=0.5).fit(X, y).score(ROWS[60:], NAMES[60:])
+    assert search.score(frame[60:], NAMES[60:]) > untuned + 0.1
+    assert {k: v.shape for k, v in history.items()} == {"loss": (15,), "C": (15,), "gamma": (15, 3)}
+    assert search.best_loss_ == history["loss"].min() < history["loss"][0]
+    assert history["C"][0] == 1 and history["C"][search.best_index_] == search.best_estimator_.C
+    assert list(search.classes_) == ["high", "low"] and list(search.feature_names_in_) == list(
+        "abc"
+    )
+    np.testing.assert_array_equal(
+        search.decision_function(frame) > 0, search.predict(frame) == "low"
+    )
+    assert is_classifier(search) and "15/15" in capsys.readouterr().err
+    np.testing.assert_array_equal(search.estimator.gamma, 0.5)
+
+
+def test_a_regressor_tunes_epsilon_on_the_held_out_squared_error():
+    search = search_of(js.SVR(kernel=js.RBF(GAMMA), tol=1e-6), steps=8).fit(X, TARGETS[:60])
+    values = cross_val_predict(svm.SVR(gamma=0.5, tol=1e-6), X, TARGETS[:60], cv=KFold(3))
+    first = np.mean((values - TARGETS[:60]) ** 2) / TARGETS[:60].var()
+    assert search.history_["loss"][0] == pytest.approx(first, rel=1e-4)
+    assert search.best_loss_ < first / 2
+    assert set(search.best_params_) == {"C", "epsilon", "kernel__gamma"}
+    assert search.best_estimator_.kernel == js.RBF(search.best_params_["kernel__gamma"])
+    assert is_regressor(search) and not hasattr(search, "decision_function")
+
+
+def test_several_classes_and_a_step_past_the_largest_feasible_nu():
+    classes, splits = np.digitize(X[:, 0], [-0.3, 1.0]), list(KFold(3).split(X))
+    upwards = optax.stateless(lambda slope, _: jax.tree.map(lambda x: 0 * x + 4, slope))
+    estimator = js.NuSVC(nu=0.2, gamma=GAMMA, tol=1e-6)
+    with pytest.warns(ConvergenceWarning, match="taken back.*nu is infeasible"):
+        search = search_of(estimator, cv=splits, steps=5, optimizer=upwards, frozen="gamma").fit(
+            X, classes
+        )
+    loss, nu = search.history_["loss"], search.history_["nu"]
+    assert np.isnan(loss[1]) and nu[0] < nu[2] < nu[1] and np.isfinite(loss[2:]).any()
+
+    peer, total = svm.NuSVC(nu=0.2, gamma=0.5, tol=1e-6, decision_function_shape="ovo"), 0
+    signs = np.array([[1, 1, 0], [-1, 0, 1], [0, -1, -1]])
+    for train, test in splits:
+        values, own = (
+            peer.fit(X[train], classes[train]).decision_function(X[test]),
+            signs[classes[test]],
+        )
+        total += np.log1p(np.sum(abs(own) * np.exp(-2 * own * values), axis=1)).sum()
+    assert loss[0] == pytest.approx(total / 60, rel=1e-3)
+
+
+def test_the_best_step_is_kept_and_frozen_parameters_stay():
+    search = search_of(optimizer=optax.chain(optax.adam(0.3), optax.scale(-1)), frozen="C").fit(
+        X, y
+    )
+    assert search.best_index_ == 0 and list(search.best_params_) == ["gamma"]
+    np.testing.assert_allclose(search.best_estimator_.gamma, GAMMA)
+
+
+def test_an_optimiser_with_a_line_search():
+    loss = search_of(optimizer=optax.lbfgs()).fit(X, y).history_["loss"]
+    assert np.all(np.diff(loss) < 0)
+
+
+def test_a_repeat_compiles_nothing_and_is_the_same_on_one_thread_and_from_sparse_rows(compilations):
+    first = search_of().fit(X, y)
+    compilations.clear()
+    again = clone(first).set_params(n_jobs=1).fit(sp.csr_array(X), y)
+    assert not compilations
+    np.testing.assert_array_equal(again.history_["gamma"], first.history_["gamma"])
+
+
+def test_integer_weights_count_as_repeated_rows():
+    weight, groups = np.arange(40) % 2 + 1, np.arange(40) // 14
+    search = search_of(js.SVC(gamma=GAMMA, tol=1e-7), cv=GroupKFold(3))
+    weighted = clone(search).fit(X[:40], y[:40], groups=groups, sample_weight=weight)
+    rows = np.repeat(np.arange(40), weight)
+    repeated = search.fit(X[rows], y[rows], groups=groups[rows])
+    np.testing.assert_allclose(weighted.history_["loss"], repeated.history_["loss"], rtol=1e-4)
+
+
+def test_devices_survive_cloning_but_not_pickling():
+    search = search_of(devices=jax.devices()[:1])
+    assert clone(search).devices == search.devices
+    assert pickle.loads(pickle.dumps(search)).devices is None
+
+
+def test_an_interrupted_search_is_left_unfitted_and_its_threads_end():
+    calls = []
+
+    def interrupting(values, y):
+        calls.append(None)
+        if len(calls) == 5:
+            _thread.interrupt_main()
+        return jnp.exp(-y * values)
+
+    search = search_of(steps=10_000, loss=interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, y)
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxsvm"):
+            thread.join()
+    assert len(calls) < 12
+    with pytest.raises(NotFittedError):
+        search.predict(X)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"estimator": js.OneClassSVM()}, "SVC, NuSVC, SVR or NuSVR"),
+        ({"estimator": js.SVC(C=-1)}, "'C' parameter"),
+        ({"estimator": js.SVC(kernel=lambda A, B: np.dot(A, B.T))}, "no parameters to tune"),
+        ({"estimator": js.SVC(gamma=np.ones(2))}, "each of the 3 features"),
+        ({"estimator": js.SVC(gamma=GAMMA, max_iter=2)}, "max_iter"),
+        ({"steps": 0}, "steps must be"),
+        ({"optimizer": optax.adam}, "optimizer must be"),
+        ({"loss": "hinge"}, "loss must be"),
+        ({"loss": lambda values, y: jnp.log(0 * values)}, "not finite"),
+        ({"frozen": ["c"]}, "frozen names 'c'"),
+        ({"frozen": ["C", "kernel"]}, "nothing to tune"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        search_of(**options).fit(X, y)
