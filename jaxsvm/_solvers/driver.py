@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from jaxsvm._core.device import current_device, map_members
 from jaxsvm._core.record import is_traced
+from jaxsvm._core.stages import stage
 from jaxsvm._gram.source import Source
 from jaxsvm._solvers.phases import Phase, advance
 from jaxsvm._solvers.settings import Solver
@@ -121,7 +122,7 @@ def _advance_if(
     return lax.while_loop(lambda carry: carry[0], once, (condition, state))[1]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(stage, static_argnums=0)
 def advance_slice(
     phase: Phase, source: Source, problems: Problem, solver: Solver, states: State
 ) -> State:
