@@ -35,7 +35,9 @@ class Dual(Record):
 
     def spread(self, per_group: Array) -> Array:
         """Give each variable its group's value."""
-        return per_group[0] if self.group is None else jnp.where(self.group, *per_group[::-1])
+        if self.group is None:
+            return per_group[0]
+        return jnp.where(self.group, per_group[1], per_group[0])
 
     def group_sum(self, values: Array) -> Array:
         return self.shards.sum(jnp.where(self.members, values, 0).sum(axis=1))
@@ -131,6 +133,7 @@ class Dual(Record):
             *(jnp.nan_to_num(jnp.abs(b), posinf=0) for b in (self.lower, self.upper))
         )
         reach = self.group_max(jnp.abs(point) + bounds, live).clip(0) + jnp.abs(self.total)
+        start: tuple[Array, ...]
         start = jnp.clip(shift, -reach, reach), -reach, reach, jnp.array(False), jnp.array(0)
         shift = lax.while_loop(lambda state: ~state[3] & (state[4] < 200), refine, start)[0]
         # A point far outside the box leaves rounding errors of its own size in the sum.

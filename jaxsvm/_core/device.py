@@ -27,7 +27,7 @@ _GPU = Device(is_cpu=False, tile_rows=65536, tile_columns=1024, working_set=1024
 def current_device() -> Device:
     """The profile of the device being compiled for. Either profile is correct on any device."""
     abstract = jax.sharding.get_abstract_mesh().abstract_device
-    chosen = abstract or jax.config.jax_default_device or jax.default_backend()
+    chosen = abstract or jax.default_device.value or jax.default_backend()
     return _CPU if getattr(chosen, "platform", chosen) == "cpu" else _GPU
 
 

@@ -1,13 +1,13 @@
 """The eight built-in kernels. Each is link(Σ term(xᵢ, zᵢ, γᵢ)) for its own term and link."""
 
 import functools
-import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsvm._kernels.base import Kernel
@@ -22,8 +22,8 @@ class Additive(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        degree = getattr(self, "degree", 0)
-        if not (isinstance(degree, numbers.Real) and degree >= 0 and degree == round(degree)):
+        degree: Any = getattr(self, "degree", 0)
+        if not (isinstance(degree, int | float | np.number) and degree >= 0 and degree % 1 == 0):
             raise ValueError(f"degree must be a whole number that is not traced; got {degree!r}.")
         for name in self._children:
             if getattr(self, name) is None or isinstance(getattr(self, name), str):

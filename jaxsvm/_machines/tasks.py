@@ -5,7 +5,6 @@ Everything here runs with JAX's 64-bit mode entered.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,9 +15,9 @@ from jaxsvm._dual import Dual
 from jaxsvm._gram.source import Source
 from jaxsvm._implicit import Solution
 from jaxsvm._machines.formulations import Formulation
-from jaxsvm._solvers.driver import Progress, drive
-from jaxsvm._solvers.phases import Problem, State, begin
+from jaxsvm._solvers.phases import begin
 from jaxsvm._solvers.settings import Solver
+from jaxsvm._solvers.state import Problem, State
 from jaxsvm._status import Status, first_that_holds, is_failure
 
 
@@ -60,15 +59,9 @@ class Outcome(Record):
     info: Info
 
 
-def solve_tasks(
-    source: Source, tasks: Task, solver: Solver, status: Any, progress: Progress | None = None
-) -> Outcome:
-    """Solve a batch of tasks, unless the `status` of their source refuses them all."""
-    problems, states = _begin_now(source, tasks, solver, status)
-    return _conclude_now(tasks, problems, drive(source, problems, solver, states, progress))[1]
-
-
 def begin_tasks(source: Source, tasks: Task, solver: Solver, status: Any) -> tuple[Problem, State]:
+    """Each task's problem and first state. A faulty `status` of the source refuses them all."""
+
     def one(task: Task) -> tuple[Problem, State]:
         dual, formulation = task.dual(source.shards), task.formulation
         verdict = first_that_holds(
@@ -111,6 +104,3 @@ def outcome_of(formulation: Formulation, dual: Dual, solution: Solution) -> Outc
     return Outcome(
         scale * dual.per_row(solution.beta), scale * intercept, scale * (f + intercept), info
     )
-
-
-_begin_now, _conclude_now = jax.jit(begin_tasks), jax.jit(conclude_tasks)

@@ -35,7 +35,7 @@ class _Search(NamedTuple):
     free: Array
     sigma: Array
     attempts: Array  # steps since the centre or σ changed
-    count: Array
+    taken: Array  # steps in all
     effort: Effort
 
 
@@ -106,7 +106,7 @@ def _maximise(
             free=next_free,
             sigma=sigma * jnp.where(accept, 5, jnp.where(reject, 0.1, 1)),
             attempts=jnp.where(accept | reject, 0, search.attempts + 1),
-            count=search.count + 1,
+            taken=search.taken + 1,
             effort=search.effort.plus(step_effort(free.sum(), len(beta))),
         )
 
@@ -114,7 +114,7 @@ def _maximise(
         return (
             (dual.gap(search.centre.beta, dual.p - search.centre.f) > tolerance)
             & (jnp.abs(jnp.log(search.sigma / first_sigma)) < jnp.log(_SIGMA_RANGE))
-            & (search.count < _MOST_STEPS)
+            & (search.taken < _MOST_STEPS)
             & (search.effort.steps < max_steps)
         )
 

@@ -76,7 +76,7 @@ def _opened(
 
 
 def advance(
-    phase: Phase, source: Source, problem: Problem, solver: Solver, state: State, budget: Array
+    phase: Phase, source: Source, problem: Problem, solver: Solver, state: State, budget: Any
 ) -> State:
     """Work in `phase` until the state leaves it, or about `budget` more work is done."""
     if phase == Phase.CHECK:
