@@ -17,6 +17,7 @@ from jax import Array
 from jaxsvm._core.device import map_members
 from jaxsvm._core.record import Record
 from jaxsvm._core.shards import Shards
+from jaxsvm._core.stages import stage
 from jaxsvm._gram import rows as ops
 from jaxsvm._gram.expansion import Support
 from jaxsvm._gram.source import Source
@@ -26,8 +27,8 @@ from jaxsvm._machines.model import Model
 from jaxsvm._machines.tasks import Task, begin_tasks, conclude_tasks
 from jaxsvm._machines.training import Trained, Training, open_source
 from jaxsvm._solvers.driver import Progress, drive
-from jaxsvm._solvers.phases import Problem, State
 from jaxsvm._solvers.settings import Solver
+from jaxsvm._solvers.state import Problem, State
 from jaxsvm._status import Status
 
 
@@ -62,7 +63,7 @@ def open_shared(training: Training, store: bool, device: Any) -> Opened:
     return Opened(source.replace(rows=rows), status, shared)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(stage, static_argnums=(2,))
 def _open(kernel: Any, rows: Any, store: bool) -> tuple[Source, Array]:
     source, status = open_source(kernel, rows, jnp.ones(len(rows)), store, Shards())
     return source.replace(rows=None), status  # returning the rows would copy them
@@ -97,7 +98,7 @@ def solve_paths(
             yield Result(fit.tag, trained, values, seconds)
 
 
-@jax.jit
+@stage
 def _begin(
     opened: Opened,
     formulation: Formulation,
@@ -121,7 +122,7 @@ def _begin(
     return tasks, *begin_tasks(opened.source, tasks, solver, status)
 
 
-@jax.jit
+@stage
 def _conclude(
     opened: Opened, scored: Array, tasks: Task, problems: Problem, states: State
 ) -> tuple[Trained, Array]:
