@@ -86,8 +86,8 @@ class BaseSVM(HasDevices):
         coef, intercept, n_iter, status = self._train(kernel, rows, data, start)
         self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
         if takes_matrices:
-            # A first row stands in where there is no support, since a kernel may refuse no rows.
-            self._support_items = kernels.take_items(data.X, self.support_ if coef.any() else [0])
+            # All of them: such a function may look at its second argument as a whole.
+            self._training_items = data.X
         return status
 
     def _adopt(
@@ -235,7 +235,7 @@ class BaseSVM(HasDevices):
         steps = np.minimum(np.broadcast_to(n_iter, self.intercept_.shape), 2**31 - 1)
         self.n_iter_: Any = steps.astype(np.int32) if len(self.n_support_) > 1 else int(steps[0])
         self.shape_fit_, self.fit_status_ = tuple(shape_fit), 0
-        self._fitted_formulation, self._support_items = self._formulation(), None
+        self._fitted_formulation, self._training_items = self._formulation(), None
         self._cache = PredictorCache()
         return self
 
@@ -276,8 +276,8 @@ class BaseSVM(HasDevices):
     ) -> np.ndarray:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        if self._support_items is not None:
-            X = kernels.call_on_matrices(self.kernel, X, self._support_items)
+        if self._training_items is not None:
+            X = kernels.call_on_matrices(self.kernel, X, self._training_items)[:, self.support_]
         elif isinstance(self.kernel_, Precomputed):
             X = validate_data(self, X, reset=False, dtype=np.float64)[:, self.support_]
         else:

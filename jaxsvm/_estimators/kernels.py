@@ -76,13 +76,6 @@ def count_items(X: Any) -> int:
     return X.shape[0] if hasattr(X, "shape") else len(X)
 
 
-def take_items(X: Any, index: Any) -> Any:
-    """Some rows of a data set, in the kind of container that its kernel expects."""
-    if not hasattr(X, "shape"):
-        return [X[i] for i in index]
-    return (X.tocsr() if sp.issparse(X) else getattr(X, "iloc", X))[np.asarray(index)]
-
-
 def call_on_matrices(kernel: Callable[..., Any], X: Any, Z: Any) -> np.ndarray:
     """`kernel(X, Z)` as a checked, dense float64 matrix."""
     values, shape = kernel(X, Z), (count_items(X), count_items(Z))

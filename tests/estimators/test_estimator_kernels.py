@@ -69,6 +69,13 @@ def test_a_function_of_two_matrices(function):
         assert_allclose(model.fit(form(X), y).decision_function(form(Z)), expected, atol=1e-6)
 
 
+def test_a_function_of_two_matrices_sees_every_training_row():
+    def scaled(A, B):
+        return A @ B.T / B.var()
+
+    assert_matches_libsvm(js.SVC(kernel=scaled), 1 / X.var() * js.Linear())
+
+
 def test_a_kernel_on_strings():
     def shared_letters(A, B):
         return np.array([[len(set(a) & set(b)) for b in B] for a in A])
