@@ -32,6 +32,13 @@ except ImportError as error:
 __all__ = ["decision_boundary", "gram_matrix", "score_map", "tuning_history"]
 
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is not markup
+_DOT: dict[str, Any] = {"s": 14, "linewidths": 0, "zorder": 3}
+_RING: dict[str, Any] = _DOT | {
+    "s": 46,
+    "linewidths": 0.6,
+    "facecolors": "none",
+    "edgecolors": "0.15",
+}
 _MOST_NUMBERED_ROWS = 8
 _MOST_LEGEND_ENTRIES = 12
 _MOST_TICKS = 20
@@ -91,14 +98,13 @@ def decision_boundary(
         if (position or len(leads) > 2) and lead.min() < 0 < lead.max():
             ax.contour(first, second, lead, [0], colors="black", linewidths=1.3)
         if not view.is_one_class and lead.min() < 1 < lead.max():
-            style = {"colors": [colours[position]], "linewidths": 1, "linestyles": "dashed"}
-            ax.contour(first, second, lead, [1], **style)
+            colour = [colours[position]]
+            ax.contour(first, second, lead, [1], colors=colour, linewidths=1, linestyles="dashed")
     entries = [
-        (ax.scatter(*points[labels == name].T, s=14, color=colour, linewidths=0, zorder=3), name)
+        (ax.scatter(*points[labels == name].T, color=colour, **_DOT), name)
         for name, colour in zip(names, colours, strict=True)
     ]
-    ring: dict[str, Any] = {"s": 46, "facecolors": "none", "edgecolors": "0.15", "linewidths": 0.6}
-    rings = ax.scatter(*view.support_vectors(points).T, **ring, zorder=3)
+    rings = ax.scatter(*view.support_vectors(points).T, **_RING)
     ax.set(xlim=first[[0, -1]], ylim=second[[0, -1]])
     if view.columns:
         ax.set_xlabel(str(view.columns[0]), **_LITERAL)
@@ -196,7 +202,7 @@ def gram_matrix(
     if len(values) <= _MOST_NUMBERED_ROWS:
         for (i, j), value in np.ndenumerate(values):
             text = f"{value:.4f}" if 0 < abs(value) < 10 and value % 1 else f"{value:.5g}"
-            colour = "white" if image.norm(value) > 0.6 else "black"
+            colour = "white" if value > values.min() + 0.6 * np.ptp(values) else "black"
             ax.text(j, i, text, ha="center", va="center", color=colour, fontsize="small")
     else:
         ax.figure.colorbar(image, ax=ax)

@@ -43,7 +43,7 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 def _keep_compiled_code() -> None:
     """Turn on JAX's persistent cache, unless the user has chosen one."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     with contextlib.suppress(OSError, RuntimeError):  # without a home, commands compile each time
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxsvm"

@@ -150,7 +150,7 @@ def read_libsvm(path: AnyPath) -> Fields:
 
 def _fields(header: dict[str, list[str]], lines: list[str], first_number: int) -> Fields:
     def numbers(key: str, kind: type, count: int) -> np.ndarray:
-        values = np.array(list(map(kind, header[key])), kind)
+        values: np.ndarray = np.array(list(map(kind, header[key])), kind)
         require(len(values) == count and np.isfinite(values).all(), key)
         return values
 

@@ -53,7 +53,7 @@ def write_fields(fields: Fields, path: AnyPath) -> None:
 
 
 def read_fields(path: AnyPath, kernels: Sequence[type[Kernel]] = ()) -> Fields:
-    kinds = [kernels] if isinstance(kernels, type) else list(kernels)
+    kinds: list[Any] = [kernels] if isinstance(kernels, type) else list(kernels)
     if not all(isinstance(kind, type) and issubclass(kind, Kernel) for kind in kinds):
         raise ValueError(f"kernels must list subclasses of jaxsvm.Kernel; got {kernels!r}.")
     with open(path, "rb") as file, naming_damage(path):
