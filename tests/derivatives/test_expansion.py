@@ -38,7 +38,7 @@ def test_values_and_gradients_of_groups_over_several_tiles(x64):
 def test_signs_are_those_of_float64_at_any_scale(x64):
     # Queries that differ by less than float32 resolves, with the boundary in their midst.
     queries = np.concatenate([QUERIES[:900], QUERIES[0] + 1e-9 * QUERIES[900:]])
-    signs, support = jax.jit(expand_for_signs), Support.of(jnp.ones(700, bool))
+    signs, support = jax.jit(expand_for_signs), Support(np.arange(700), np.array([700]))
     for scale in (1e-60, 1.0, 1e6, 1e60):
         weights = scale * random.normal(size=700)
         exact = reference.expansion(KERNEL, ROWS, weights, queries)
