@@ -72,6 +72,9 @@ def block_product(kernel: Kernel, left: Rows, right: Rows, weights: Array, guard
     matmul = functools.partial(jnp.matmul, precision="highest")
     if type(kernel) is Linear and not is_sparse(left):
         return matmul(left, matmul(right.T, weights.astype(left.dtype)))
+    if type(kernel) is Linear and weights.ndim == 1:
+        w = right.weighted_sum(weights.astype(left.values.dtype))
+        return left.sum_entries(lambda values, columns: values * w[columns], jnp.zeros((), w.dtype))
 
     def apply(values: Array) -> Array:
         scale = weights.astype(values.dtype)

@@ -85,6 +85,15 @@ class SparseRows(Record):
             jnp.zeros(self.shape[::-1], self.values.dtype),
         )
 
+    def weighted_sum(self, weights: Array) -> Array:
+        """Σᵢ weights[i]·row i, as a dense vector."""
+
+        def add(total: Array, row: Array, columns: Array, values: Array) -> Array:
+            scale = weights.at[row].get(mode="fill", fill_value=0)
+            return total.at[columns].add(scale[:, None] * values)
+
+        return self._fold(add, jnp.zeros(self.width, self.values.dtype))
+
     def sum_entries(self, function: Callable[[Array, Array], Array], at_zero: Array) -> Array:
         """Per row, `at_zero` plus what each entry adds to `function(value, column)` over a zero."""
 
