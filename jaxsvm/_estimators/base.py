@@ -58,7 +58,9 @@ class BaseSVM(HasDevices):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()`."""
-        vars(self).update({name: value for name, value in arguments.items() if value is not self})
+        self.__dict__.update(
+            {name: value for name, value in arguments.items() if value is not self}
+        )
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to the rows of X: an array, a data frame or a SciPy sparse matrix.
@@ -68,7 +70,7 @@ class BaseSVM(HasDevices):
         """
         draft = self._shallow_copy()
         status = draft._fit(X, y, sample_weight, self)
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
         if status != Status.CONVERGED:
             warnings.warn(status.message, ConvergenceWarning, stacklevel=2)
         return self
@@ -151,7 +153,7 @@ class BaseSVM(HasDevices):
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
         if kernels.is_matrix_callable(self.kernel, X):
             for name in ("n_features_in_", "feature_names_in_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
         else:
             X = validate_data(self, X, **_ROWS)
         if sp.issparse(X) and X.format == "csr" and not X.has_canonical_format:

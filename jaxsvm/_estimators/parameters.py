@@ -22,7 +22,7 @@ class HasDevices(BaseEstimator):
 
     def _shallow_copy(self) -> Self:
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
+        copy.__dict__.update(self.__dict__)
         return copy
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from jaxsvm._core.device import current_device, default_memory
+from jaxsvm._core.stages import stage
 from jaxsvm._estimators import layout
 from jaxsvm._gram import inputs
 from jaxsvm._gram.expansion import Support
@@ -91,7 +92,7 @@ class Predictor:
 
     def _evaluate(self, X: Any, height: int, as_labels: bool) -> np.ndarray:
         if self.is_sparse:
-            queries = _sparse_rows(sp.csr_array(X), height)
+            queries: Any = _sparse_rows(sp.csr_array(X), height)
         else:
             queries = layout.enlarged(X.toarray() if sp.issparse(X) else X, height, self.width)
         if self.devices:
@@ -104,7 +105,7 @@ class Predictor:
         return np.asarray(values)[: X.shape[0]]
 
 
-_evaluate_now = jax.jit(Model.evaluate, static_argnums=2)
+_evaluate_now = stage(Model.evaluate, static_argnums=2)
 
 
 def _support_size(count: int, n_train: int, width: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxsvm._solvers.phases import Phase, State
+from jaxsvm._solvers.phases import Phase
+from jaxsvm._solvers.state import State
 
 _DELAY = 2.0  # seconds
 
