@@ -14,6 +14,7 @@ from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm._estimators import kernels, layout
+from jaxsvm._estimators.copies import Copies
 from jaxsvm._estimators.parameters import SOLVER_NAMES, HasDevices, check_parameters
 from jaxsvm._estimators.predictor import Predictor, PredictorCache
 from jaxsvm._estimators.progress import ProgressBar
@@ -21,7 +22,7 @@ from jaxsvm._gram.inputs import needs_non_negative_features
 from jaxsvm._kernels.base import Kernel, as_kernel, is_kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES, Linear, Precomputed
 from jaxsvm._machines.arguments import failure_message, gather_training, padded
-from jaxsvm._machines.formulations import Formulation
+from jaxsvm._machines.formulations import Formulation, NuSVC
 from jaxsvm._machines.multiclass import class_pairs
 from jaxsvm._machines.training import train
 from jaxsvm._solvers.settings import Solver
@@ -85,7 +86,7 @@ class BaseSVM(HasDevices):
         else:
             kernel, rows = self._kernel(data.X, data.sample_weight), data.X
         start = self._start_from(earlier, len(data.y)) if self.warm_start else None
-        coef, intercept, n_iter, status = self._train(kernel, rows, data, start)
+        coef, intercept, n_iter, status = self._train_merged(kernel, rows, data, start)
         self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
         if takes_matrices:
             # All of them: such a function may look at its second argument as a whole.
@@ -110,6 +111,21 @@ class BaseSVM(HasDevices):
             kernel, vectors, coef[:, support], intercept, n_support, support, shape, n_iter
         )
         self.fit_status_ = int(status != Status.CONVERGED)
+
+    def _train_merged(
+        self, kernel: Kernel, X: Any, data: Data, start: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Status]:
+        """`_train`, on one of each row if many repeat."""
+        formulation = self._formulation()
+        # A ν-SVC's bounds are not known here: its margin rescales them.
+        is_mergeable = not (isinstance(kernel, Precomputed) or isinstance(formulation, NuSVC))
+        copies = Copies.worth_merging(X, data.y, data.weight) if is_mergeable else None
+        if copies is None:
+            return self._train(kernel, X, data, start)
+        data = data._replace(weight=copies.merged(data.weight))
+        start = start and (start[0], copies.merged(start[1]))
+        coef, intercept, n_iter, status = self._train(kernel, X, data, start)
+        return copies.shared_out(coef, getattr(formulation, "C", 1.0)), intercept, n_iter, status
 
     def _train(
         self, kernel: Kernel, X: Any, data: Data, start: Any
