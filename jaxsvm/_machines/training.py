@@ -11,6 +11,7 @@ from jaxsvm._core.device import map_members
 from jaxsvm._core.float64 import in_float64
 from jaxsvm._core.record import Record, is_traced
 from jaxsvm._core.shards import RowSharding, Shards, stacked, unstacked
+from jaxsvm._core.stages import stage
 from jaxsvm._free_system import largest_system
 from jaxsvm._gram import inputs
 from jaxsvm._gram.expansion import Support
@@ -115,7 +116,7 @@ def _solve(
     return _conclude(training.replace(rows=None, kernel=None), tasks, problems, states)
 
 
-@jax.jit
+@stage
 def _begin(
     training: Training, solver: Solver, shards: Shards
 ) -> tuple[Source, Task, Problem, State]:
@@ -130,7 +131,7 @@ def _begin(
     return source.replace(rows=None), tasks, *begin_tasks(source, tasks, solver, status)
 
 
-@jax.jit
+@stage
 def _conclude(
     training: Training, tasks: Task, problems: Problem, states: State
 ) -> tuple[Trained, Solution]:
@@ -140,7 +141,7 @@ def _conclude(
     # The list is of all shards' rows, so that the model is right wherever it is moved.
     if training.n_classes:
         mask, labels = jnp.any(jnp.abs(coef) > 0, axis=0), training.y.astype(jnp.int32)
-        support = Support.of(*shards.gather((mask, labels)), training.n_classes)
+        support = Support.of(shards.gather(mask), shards.gather(labels), training.n_classes)
     else:
         support = Support.of(shards.gather(jnp.abs(coef) > 0))
     return Trained(coef, intercept, info, support), solutions
@@ -194,7 +195,7 @@ def _summary(states: State) -> State:
     return jax.tree.map(lambda x: x if x.ndim == 1 else None, states)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(stage, static_argnums=0)
 def _begin_on_shards(sharding: RowSharding, training: Training, solver: Solver) -> Any:
     def begin(training: Training, solver: Solver) -> Any:
         *setup, states = _begin(training, solver, sharding.shards)
@@ -205,7 +206,7 @@ def _begin_on_shards(sharding: RowSharding, training: Training, solver: Solver) 
     return sharding.run(begin, specs, (own, own, whole))(training, solver)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(stage, static_argnums=(0, 1))
 def _advance_on_shards(sharding: RowSharding, phase: Phase, *args: Any) -> tuple[State, State]:
     def advance(rows: Rows, solver: Solver, setup: Any, held: State) -> tuple[State, State]:
         (source, _, problems), states = unstacked((setup, held))
@@ -216,7 +217,7 @@ def _advance_on_shards(sharding: RowSharding, phase: Phase, *args: Any) -> tuple
     return sharding.run(advance, (own, whole, own, own), (own, whole))(*args)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(stage, static_argnums=0)
 def _conclude_on_shards(sharding: RowSharding, training: Training, *args: Any) -> Trained:
     def conclude(training: Training, setup: Any, held: State) -> Trained:
         return _conclude(training, *unstacked((*setup[1:], held)))[0]

@@ -33,7 +33,8 @@ def solve_fused(matrix: Array, block: Block) -> tuple[Array, Array]:
 
     def smo_steps(matrix_ref: Any, *refs: Any) -> None:
         *inputs, beta_ref, steps_ref = refs
-        loaded = tree.unflatten([ref[0] if ref.shape == (1,) else ref[...] for ref in inputs])
+        values = [ref[0] if ref.shape == (1,) else ref[...] for ref in inputs]
+        loaded = jax.tree.unflatten(tree, values)
         beta_ref[...], steps_ref[0] = run_steps(MASKED, lambda i: matrix_ref[i], loaded)
 
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (block.beta, block.max_steps))
