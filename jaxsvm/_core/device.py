@@ -39,8 +39,8 @@ def default_memory() -> int:
 
 
 def bucket(size: int) -> int:
-    """Round a size up by at most a quarter, so that similar sizes share compiled code."""
-    step = max(64, 2 ** (size.bit_length() - 3))
+    """Round a size up by a quarter at most, or an eighth if large, to share compiled code."""
+    step = max(64, 2 ** (size.bit_length() - (3 if size < 4096 else 4)))
     return max(1, -(-size // step)) * step
 
 

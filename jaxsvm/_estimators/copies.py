@@ -16,7 +16,7 @@ class Copies(NamedTuple):
 
     @classmethod
     def worth_merging(cls, X: Any, y: np.ndarray, weight: np.ndarray) -> "Copies | None":
-        """The copies in a dense table, if merging them drops a quarter of it: a size bucket."""
+        """The copies in a dense table, if merging them drops at least a quarter of it."""
         if not isinstance(X, np.ndarray) or len(X) < _FEWEST_ROWS:
             return None
         direction = np.random.default_rng(0).normal(size=X.shape[1] + 1)

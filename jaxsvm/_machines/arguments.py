@@ -82,22 +82,22 @@ def pad_rows(values: Any, size: int, axes: tuple[int, ...] = (0,), mode: str = "
             return x
         if not isinstance(x, np.ndarray):
             return jnp.pad(x, widths, mode)
-        result = _aligned_zeros(
+        result = _aligned_empty(
             [n + after for n, (_, after) in zip(x.shape, widths, strict=True)], x.dtype
         )
         result[tuple(map(slice, x.shape))] = x
-        for axis in padded if mode == "edge" else ():
+        for axis in padded:
             lines = np.moveaxis(result, axis, 0)
-            lines[x.shape[axis] :] = lines[x.shape[axis] - 1]
+            lines[x.shape[axis] :] = lines[x.shape[axis] - 1] if mode == "edge" else 0
         return result
 
     return ops.map_rows(pad, values)
 
 
-def _aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
-    """Zeros that start on a 64-byte boundary, which lets a CPU device use them without a copy."""
+def _aligned_empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """An array that starts on a 64-byte boundary, so that a CPU device uses it without a copy."""
     size = math.prod(shape) * dtype.itemsize
-    buffer = np.zeros(size + 64, np.uint8)
+    buffer = np.empty(size + 64, np.uint8)
     return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
