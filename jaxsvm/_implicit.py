@@ -73,7 +73,7 @@ def _optimum(capacity: int, parameters: Any, index: Array | None, solution: Solu
 def _optimum_jvp(capacity: int, primals: Any, tangents: Any) -> Any:
     parameters, index, solution = primals
     values, tree = jax.tree.flatten(_first_order_only(parameters))
-    kernel, rows, dual = tree.unflatten(values)
+    kernel, rows, dual = jax.tree.unflatten(tree, values)
     if ops.is_sparse(rows):
         raise NotImplementedError("A fit on sparse rows has no derivative. Pass X.toarray().")
 
@@ -88,7 +88,8 @@ def _optimum_jvp(capacity: int, primals: Any, tangents: Any) -> Any:
 
     def conditions(moved: dict[int, Array]) -> tuple[Array, Array, Array]:
         leaves = [moved.get(k, value) for k, value in enumerate(values)]
-        return _conditions(*tree.unflatten(leaves), index, solution)
+        kernel, rows, dual = jax.tree.unflatten(tree, leaves)
+        return _conditions(kernel, rows, dual, index, solution)
 
     d_beta, d_g, d_objective = jax.jvp(conditions, ({k: values[k] for k in changes},), (changes,))[
         1
@@ -191,7 +192,7 @@ def _by_products(apply: Callable[[Array], Array], rhs: Array, scale: Array) -> A
     """NaN if the iteration does not settle."""
     ridge = _RIDGE * scale
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         count, error, x, residual, direction = state
         image = apply(direction) + ridge * direction
         length = error / jnp.sum(direction * image)

@@ -80,7 +80,7 @@ def to_numpy(tree: Any) -> Any:
 
 
 def _flag_is_off() -> bool:
-    return not jax.config.jax_enable_x64
+    return not jax.enable_x64.value
 
 
 def _is_pair(value: Any) -> bool:

@@ -132,7 +132,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
             "history_": history,
             "n_splits_": len(objective.folds),
         }
-        vars(self).update(fitted)
+        self.__dict__.update(fitted)
         return self
 
     def _check_arguments(self) -> None:
@@ -283,9 +283,8 @@ class _Workers:
 
     def __init__(self, objective: _Objective, devices: layout.Devices, n_jobs: int | None) -> None:
         # The caller's default device holds for its own thread only.
-        self._devices = devices or (
-            jax.config.jax_default_device and [jax.config.jax_default_device]
-        )
+        default = jax.default_device.value
+        self._devices = devices or (default and [default])
         room = objective.solver.memory * 2**20 // (_BYTES_PER_ENTRY * len(objective.y) ** 2)
         cores = joblib.effective_n_jobs(n_jobs or -1) if current_device().is_cpu else 1
         each = max(1, min(room, cores // len(devices or [None])))
@@ -308,7 +307,7 @@ class _Workers:
         """The loss, its gradient and each fold's state, all on the host."""
         free, n_devices = jax.device_get(free), len(self._executors)
         calls: Iterator[Any] = (
-            self._executors[k % n_devices].submit(self._one, k, free, states and states[k])
+            self._executors[k % n_devices].submit(self._one, k, free, states[k] if states else None)
             for k in range(len(self._objective.folds))
         )
         # Cold starts and then warm ones compile. Side by side, each thread would do so for itself.

@@ -193,7 +193,8 @@ def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
     return [
         Fold(
             weight * used,
-            *pad_rows((X[test], y[test]), size),
+            pad_rows(X[test], size),
+            pad_rows(y[test], size),
             pad_rows(weight[test] / (total + (total == 0)), size, mode="constant"),
             variance + (variance == 0),
         )
@@ -204,7 +205,7 @@ def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
 def total_loss(
     fit: Callable[..., Model], loss: Loss | None, folds: list[Fold], init: Sequence[Model] | None
 ) -> tuple[Array, list[Model]]:
-    members = list(zip(folds, init or [None] * len(folds), strict=True))
+    members = [(fold, init[k] if init else None) for k, fold in enumerate(folds)]
     if not is_staging():  # one by one, fits compile only the phases that they need
         losses, states = zip(*(fold_loss(fit, loss, *member) for member in members), strict=True)
         return functools.reduce(jnp.add, losses), list(states)
