@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from sklearn import model_selection, svm
 from sklearn.preprocessing import scale
 
@@ -40,6 +41,7 @@ def compare(path: Path, skip_grid: bool) -> None:
         seconds = time.perf_counter() - started
         score = search.score(X[2000:8000], y[2000:8000])
         print(f"{path.stem:<20}{name:<20}{score:>8.3f}{seconds:>10.1f}", flush=True)
+    get_reusable_executor(reuse=True).shutdown()  # this process would wait for the idle workers
 
 
 def main() -> None:
