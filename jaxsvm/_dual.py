@@ -77,12 +77,14 @@ class Dual(Record):
         mean = self.group_sum(jnp.where(free, g, 0)) / jnp.maximum(count, 1)
         return jnp.where(count > 0, mean, middle(*self.extremes(beta, g)))
 
-    def unit(self, levels: Array) -> Array:
-        """The size of the decision function, by which tol is multiplied. It is at most 1."""
+    def unit(self, levels: Array, reach: Array) -> Array:
+        """The size of the decision function, by which tol is multiplied. |f| is within `reach`."""
         if self.unit_range is None:
             return jnp.ones(())
-        size = (levels[1] - levels[0]) / 2 if self.is_rescaled else levels[0]
-        return jnp.clip(jnp.abs(size), *self.unit_range)
+        if self.is_rescaled:
+            return jnp.clip(jnp.abs(levels[1] - levels[0]) / 2, *self.unit_range)
+        # A level can be 0 at the optimum, and then says nothing of the size.
+        return jnp.clip(jnp.maximum(jnp.abs(levels[0]), 1e-8 * reach), *self.unit_range)
 
     def make_feasible(self, beta: Array) -> Array:
         """A nearby feasible point that leaves as many variables as it can on their bounds."""

@@ -31,6 +31,7 @@ class Status(enum.IntEnum):
     INVALID_EPSILON = 14
     INVALID_KERNEL = 15
     INVALID_TOL = 16
+    ASYMMETRIC = 17
 
     @property
     def message(self) -> str:
@@ -59,7 +60,8 @@ _MESSAGES = {
     Status.UNBOUNDED: "The dual is unbounded, as far as float64 can tell: with C=inf this kernel "
     "must fit every row and be positive semi-definite. Use a finite C.",
     Status.OVERFLOW: "The kernel's values overflow or are NaN, or their scale is beyond what "
-    "float64 resolves. Standardise the features, or lower gamma, degree or C.",
+    "float64 resolves (or above 1e30 with JAX's 64-bit flag off). Standardise the features, "
+    "or lower gamma, degree or C.",
     Status.NO_MARGIN: "nu is too small for these overlapping classes: the margin is zero at "
     "float64's scale. Raise nu, or use a more flexible kernel.",
     Status.INFEASIBLE_NU: "The specified nu is infeasible: it may be at most twice the smaller "
@@ -78,4 +80,6 @@ _MESSAGES = {
     Status.INVALID_KERNEL: "The kernel's hyperparameters must be finite, and gamma and "
     "multipliers must not be negative.",
     Status.INVALID_TOL: "tol must be positive.",
+    Status.ASYMMETRIC: "The kernel matrix is not symmetric. Pass K(train, train) to fit, with "
+    "its rows and columns in the same order.",
 }

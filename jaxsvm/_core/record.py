@@ -27,6 +27,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        del cls.__setattr__, cls.__delattr__  # inherited instead, so `@dataclass` may be repeated
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         static = cls._static = tuple(f.name for f in fields if _STATIC_TYPE.match(str(f.type)))
         children = cls._children = tuple(f.name for f in fields if f.name not in static)
@@ -47,6 +48,11 @@ class Record:
             return self
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise dataclasses.FrozenInstanceError(f"Cannot change {name!r}. Use replace() for a copy.")
+
+    __delattr__ = __setattr__
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with the given fields changed."""

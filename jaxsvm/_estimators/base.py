@@ -1,5 +1,6 @@
 """What the five estimators share: checking data, calling the solver, and the fitted arrays."""
 
+import copy
 import dataclasses
 import itertools
 import warnings
@@ -90,7 +91,7 @@ class BaseSVM(HasDevices):
         self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
         if takes_matrices:
             # All of them: such a function may look at its second argument as a whole.
-            self._training_items = data.X
+            self._training_items = copy.deepcopy(data.X)
         return status
 
     def _adopt(

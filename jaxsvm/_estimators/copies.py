@@ -19,6 +19,8 @@ class Copies(NamedTuple):
         """The copies in a dense table, if merging them drops at least a quarter of it."""
         if not isinstance(X, np.ndarray) or len(X) < _FEWEST_ROWS:
             return None
+        if weight.sum() > 1e7 * weight[weight > 0].min():  # a running sum would lose the smallest
+            return None
         direction = np.random.default_rng(0).normal(size=X.shape[1] + 1)
         keys = np.einsum("ij,j->i", X, direction[1:]) + direction[0] * y
         if 4 * len(np.unique(keys)) > 3 * len(X):

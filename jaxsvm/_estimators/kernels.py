@@ -102,6 +102,12 @@ def with_param(kernel: Any, path: list[str], value: Any) -> Any:
     """A copy of the kernel with the field at the end of `path` set."""
     if not path:
         return value
+    if not is_kernel(kernel):  # a field may be any pytree, such as a network's weights
+        leaves, tree = jax.tree.flatten_with_path(kernel)
+        names = [jax.tree_util.keystr(place, simple=True, separator="__") for place, _ in leaves]
+        if (name := "__".join(path)) in names:
+            pairs = zip(names, leaves, strict=True)
+            return tree.unflatten([value if own == name else leaf for own, (_, leaf) in pairs])
     fields = _field_names(kernel) if is_kernel(kernel) else []
     if path[0] not in fields:
         raise ValueError(

@@ -51,7 +51,6 @@ def model_fields(model: Model) -> Fields:
 def _groups(support: Support, n_groups: int) -> np.ndarray:
     """Per row, its class if it is a support vector (0 if there are no classes), and else −1."""
     batch, n_rows = support.order.shape[:-1], support.order.shape[-1]
-    # A sharded model lists each device's rows apart.
     counts = support.counts.reshape(-1, n_groups)
     orders = support.order.reshape(len(counts), -1)
     groups = np.full(orders.shape, -1, np.int32)

@@ -12,6 +12,7 @@ from jaxsvm._core.record import is_traced
 from jaxsvm._gram.rows import Rows, is_sparse
 from jaxsvm._gram.sparse import SparseRows
 from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._status import Status, first_that_holds
 
 
@@ -82,6 +83,17 @@ def is_valid_kernel(kernel: Kernel) -> Array:
     checks = [jnp.all((x >= 0) & jnp.isfinite(x)) for x in jax.tree.leaves(positive)]
     checks += [~jnp.any(jnp.isnan(x)) for x in jax.tree.leaves(kernel)]
     return jnp.all(jnp.array(checks, bool))
+
+
+def is_asymmetric(kernel: Kernel, rows: Rows) -> Array | bool:
+    """Whether a precomputed matrix differs from its transpose by more than float32 rounding."""
+    if not isinstance(kernel, Precomputed):
+        return False
+    probe = jnp.sin(jnp.arange(len(rows), dtype=float) ** 2 + 1)
+    left, right = (
+        jnp.matmul(*pair, precision="highest") for pair in ((probe, rows), (rows, probe))
+    )
+    return jnp.max(jnp.abs(left - right)) > 1e-4 * jnp.max(jnp.abs(left))
 
 
 def describe_fault(status: Status, rows: Rows, name: str) -> str:

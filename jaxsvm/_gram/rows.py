@@ -45,7 +45,7 @@ def where_true(mask: Array) -> tuple[Array, Array]:
     def place(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         order, count = carry
         position = jnp.where(mask[i], count, len(mask) - 1 - (i - count))
-        return lax.dynamic_update_index_in_dim(order, i, position, 0), count + mask[i]
+        return lax.dynamic_update_index_in_dim(order, jnp.int32(i), position, 0), count + mask[i]
 
     start = jnp.zeros(len(mask), jnp.int32), jnp.int32(0)
     # XLA compiles a loop of scalars as one native function.
@@ -63,7 +63,7 @@ def block(kernel: Kernel, left: Rows, right: Rows, guarded: bool) -> Array:
     if isinstance(kernel, Precomputed):
         return jnp.take(left, right, axis=1, mode="clip")
     if is_sparse(left):
-        return sparse_block(kernel, left, right)
+        return sparse_block(kernel, left, right, guarded)
     return kernel.block(left, right, guarded)
 
 
@@ -110,7 +110,7 @@ def error_scale(kernel: Kernel, rows: Rows, centre: Array, guarded: bool) -> Arr
             )
         return function(rows - centre if centred else rows, gamma).sum(axis=1)
 
-    squared = kernel.rounding(total, guarded and not is_sparse(rows))
+    squared = kernel.rounding(total, guarded)
     n_terms = rows.n_chunks * rows.values.shape[1] if is_sparse(rows) else width
     return None if squared is None else jnp.sqrt(squared * (0.5 + n_terms**0.5 / 16))
 

@@ -12,11 +12,12 @@ from jax import Array, lax
 from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, bucket, current_device
 from jaxsvm._core.record import Record
 from jaxsvm._kernels.base import Combination, Kernel
-from jaxsvm._kernels.builtin import Additive
+from jaxsvm._kernels.builtin import RBF, Additive
 
 _CHUNK = 8  # entries per chunk
 _CHUNKS_PER_STEP = 512
 _DENSE_ELEMENTS = 2**23  # the most that is expanded at a time
+_LARGEST_NORM = 1e8  # high, because the direct form of RBF visits every zero
 
 
 class SparseRows(Record):
@@ -121,10 +122,10 @@ class SparseRows(Record):
         return as_one_kernel(lambda start: lax.fori_loop(0, len(self), add_row, start), start)
 
 
-def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows) -> Array:
+def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows, guarded: bool) -> Array:
     """K(left, right), expanding a few rows of the shorter side at a time."""
     if len(left) < len(right):
-        return sparse_block(kernel, right, left).T
+        return sparse_block(kernel, right, left, guarded).T
 
     def block(part: Kernel, dense: Array) -> Array:
         if isinstance(part, Combination):
@@ -132,9 +133,18 @@ def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows) -> Array:
         if isinstance(part, Additive) and type(part).__call__ is Additive.__call__:
             gamma = part.feature_weights(left.width, dense.dtype)[:, None]
             at_zero = part.term(jnp.zeros_like(gamma), dense, gamma).sum(axis=0)
-            return part.link(
-                left.sum_entries(lambda v, c: part.term(v[..., None], dense[c], gamma[c]), at_zero)
-            )
+
+            def stored() -> Array:
+                return left.sum_entries(
+                    lambda v, c: part.term(v[..., None], dense[c], gamma[c]), at_zero
+                )
+
+            def direct() -> Array:
+                return _map_expanded(lambda rows: part.sum_terms(rows.T, dense.T, unrolled=1), left)
+
+            if guarded and isinstance(part, RBF):  # the entries' terms cancel against `at_zero`
+                return part.link(lax.cond(at_zero.max() > _LARGEST_NORM, direct, stored))
+            return part.link(stored())
         return _map_expanded(lambda rows: part.block(rows.T, dense.T), left)
 
     return _map_expanded(lambda dense: block(kernel, dense).T, right).T

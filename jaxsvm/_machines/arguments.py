@@ -51,7 +51,8 @@ def gather_training(
     if n_classes and not is_traced(y) and getattr(y, "is_fully_addressable", True):
         pair_size = bucket(int(np.sort(np.unique(y, return_counts=True)[1])[-2:].sum()))
     kernel, formulation = close_over(kernel, width), formulation.replace(**scalars)
-    return Training(kernel, rows, y, weight, formulation, start, n_classes, pair_size)
+    is_narrow = not jax.enable_x64.value
+    return Training(kernel, rows, y, weight, formulation, start, n_classes, pair_size, is_narrow)
 
 
 def _per_row(values: Any, name: str, n: int) -> Any:
@@ -114,6 +115,9 @@ def padded(training: Training, size: int) -> Training:
 
 def failure_message(status: Status, training: Training) -> str:
     """The status's message, with the details that the data shows."""
+    training = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, training)
+    if is_traced(training):
+        return status.message
     if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(training)):
         return status.message
     if status != Status.INFEASIBLE_NU:

@@ -159,7 +159,7 @@ class OneClass(Formulation):
 
     def dual(self, y: Array, weight: Array, shards: Shards) -> Dual:
         total = self.nu * shards.sum(weight.sum())
-        unit_range = jnp.stack([1e-6 * jnp.minimum(total, 1), jnp.ones(())])
+        unit_range = jnp.array([0.0, 1.0])
         return Dual(0 * weight, 0 * weight, weight, total[None], None, unit_range, shards=shards)
 
 

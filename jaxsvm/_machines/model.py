@@ -67,6 +67,14 @@ class Model(Record):
     def batch_shape(self) -> tuple[int, ...]:
         return jnp.shape(self.info.status)
 
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("This is one model, not a batch of them.")
+        return self.batch_shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
     def __getitem__(self, member: Any) -> "Model":
         if not is_traced(member):  # JAX clamps an index that is out of range, where NumPy raises
             np.empty(self.batch_shape, bool)[member]

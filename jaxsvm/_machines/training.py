@@ -41,6 +41,7 @@ class Training(Record):
     start: tuple[Formulation, Any] | None  # an earlier fit and its coef
     n_classes: int | None  # None unless one-versus-one
     pair_size: int  # the most rows that a pair of classes has
+    is_narrow: bool  # whether the results must fit float32's range
 
     def tasks(self) -> Task:
         if not self.n_classes:
@@ -98,6 +99,7 @@ def open_source(
     n_invalid = shards.sum(jnp.sum(~((weight >= 0) & jnp.isfinite(weight))))
     status = first_that_holds(
         (~inputs.is_valid_kernel(kernel), Status.INVALID_KERNEL),
+        (inputs.is_asymmetric(kernel, rows), Status.ASYMMETRIC),
         ((n_invalid > 0) | (shards.sum(weight.sum()) == 0), Status.INVALID_WEIGHT),
         otherwise=shards.max(inputs.rows_status(kernel, rows)),
     )
@@ -127,6 +129,10 @@ def _begin(
     if training.n_classes:
         is_label = (y == jnp.round(y)) & (y >= 0) & (y < training.n_classes)
         status = jnp.where(shards.sum(jnp.sum(~is_label)) > 0, Status.INVALID_Y, status)
+    if training.is_narrow and source.scale64 is not None:
+        # Coefficients are about the inverse of the kernel's values, and would flush to zero.
+        largest = shards.max(jnp.max(source.scale64, where=training.weight > 0, initial=0)) ** 2
+        status = jnp.where((status == Status.CONVERGED) & (largest > 1e30), Status.OVERFLOW, status)
     # Returning the rows would copy them.
     return source.replace(rows=None), tasks, *begin_tasks(source, tasks, solver, status)
 

@@ -59,7 +59,7 @@ def _drive_on_threads(
     """Deal the members out to threads, since the inner loop of SMO runs on one core."""
     n_members = len(states.phase)
     hands = np.arange(-(-n_members // n_threads) * n_threads).reshape(-1, n_threads).T
-    solver = jax.tree.map(float, solver).replace(cache_size=solver.memory / n_threads)
+    solver = jax.tree.map(float, solver).replace(cache_size=max(solver.memory / n_threads, 1))
 
     def deal(tree: Any) -> list[Any]:
         return [

@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm._core.device import current_device, default_memory
@@ -32,7 +33,7 @@ class Solver(Record):
             value = getattr(self, name)
             if (value is None and name != "tol") or is_traced(value):
                 continue
-            if not (isinstance(value, numbers.Real | Array) and float(value) > 0):
+            if not (isinstance(value, numbers.Real | Array | np.ndarray) and float(value) > 0):
                 raise ValueError(f"{name} must be a positive number; got {value!r}.")
         if isinstance(self.max_iter, numbers.Real):  # a float holds any limit, even without int64
             vars(self)["max_iter"] = float(self.max_iter)

@@ -96,13 +96,13 @@ def measured(source: Source, problem: Problem, tol: Array, state: State) -> tupl
     coef = dual.per_row(state.beta)
     terms = jnp.where(coef != 0, problem.scale(source, "float64") ** 2 * coef, 0)
     floor = _EPSILON["float64"] * jnp.sqrt(dual.shards.sum(jnp.sum(terms**2)))
-    tolerance = tol * dual.unit(middle(top, bottom))
+    tolerance = tol * dual.unit(middle(top, bottom), dual.shards.sum(jnp.abs(terms).sum()))
     if not dual.is_rescaled:  # the contract asks only for tol, so tighten no further than we can
         tolerance = jnp.clip(4 * floor, tolerance, tol)
     worst = dual.gap(state.beta, g, dual.per_variable(state.error))
     is_proven = (worst <= _PROMISED_GAP * tolerance) & (floor <= tolerance / 2)
     is_proven &= (
-        dual.shards.max(jnp.max(state.error, where=problem.exact_rows(tol), initial=0)) <= tol
+        dual.shards.max(jnp.max(state.error, where=problem.exact_rows(tol), initial=0)) <= tolerance
     )
     return state.replace(gap=jnp.max(top - bottom), tolerance=tolerance, floor=floor), is_proven
 
@@ -114,7 +114,7 @@ def rows_in_doubt(problem: Problem, tol: Array, state: State) -> Array:
     reach = dual.per_variable(1.5 * state.error)
     may_rise = (state.beta < dual.upper) & ~(offset + reach <= 0)
     may_fall = (state.beta > dual.lower) & ~(offset - reach >= 0)
-    is_inexact = problem.exact_rows(tol) & (state.error > tol / 2)
+    is_inexact = problem.exact_rows(tol) & (state.error > state.tolerance / 2)
     return (dual.per_row(may_rise | may_fall) > 0) | is_inexact
 
 

@@ -24,6 +24,7 @@ def spoilt(array, value):
 
 # Rows 2i and 2i + 1 are identical and have opposite labels.
 CONTRADICTORY = {"X": X[::2].repeat(2, axis=0), "y": np.tile([1.0, -1.0], N // 2)}
+TESTED_APART = {Status.INVALID_TOL, Status.ASYMMETRIC}
 CASES = [
     ("svc", Status.CONVERGED, {}),
     ("svc", Status.MAX_ITER, {"max_iter": 3.0}),
@@ -70,7 +71,7 @@ traced_fit = jax.jit(fit_with, static_argnums=0)
 
 
 def test_the_cases_cover_every_status():
-    assert {status for _, status, _ in CASES} == set(Status) - {Status.INVALID_TOL}
+    assert {status for _, status, _ in CASES} == set(Status) - TESTED_APART
 
 
 @EACH_CASE
@@ -169,3 +170,8 @@ def test_a_model_refuses_other_shapes():
         model.predict(np.ones((4, 3)))
     with pytest.raises(ValueError, match="init must be one model of the same rows"):
         js.fit_svc(js.RBF(), X[1:], y[1:], init=model)
+
+
+def test_an_asymmetric_kernel_matrix():
+    with pytest.raises(ValueError, match="not symmetric"):
+        js.fit_svc(js.Precomputed(), X[::-1] @ X.T, y)
