@@ -1,5 +1,7 @@
 """The one quadratic programme: maximise p·β − ½ βᵀKβ with lower ≤ β ≤ upper and Σβ fixed."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -119,7 +121,7 @@ class Dual(Record):
         def at(shift: Array) -> Array:
             return jnp.clip(point - self.spread(shift), self.lower, self.upper)
 
-        def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def refine(state: Any) -> Any:
             shift, low, high, _, steps = state
             beta = at(shift)
             free = self.is_free(beta)
@@ -135,7 +137,6 @@ class Dual(Record):
             *(jnp.nan_to_num(jnp.abs(b), posinf=0) for b in (self.lower, self.upper))
         )
         reach = self.group_max(jnp.abs(point) + bounds, live).clip(0) + jnp.abs(self.total)
-        start: tuple[Array, ...]
         start = jnp.clip(shift, -reach, reach), -reach, reach, jnp.array(False), jnp.array(0)
         shift = lax.while_loop(lambda state: ~state[3] & (state[4] < 200), refine, start)[0]
         # A point far outside the box leaves rounding errors of its own size in the sum.

@@ -107,7 +107,7 @@ def with_param(kernel: Any, path: list[str], value: Any) -> Any:
         names = [jax.tree_util.keystr(place, simple=True, separator="__") for place, _ in leaves]
         if (name := "__".join(path)) in names:
             pairs = zip(names, leaves, strict=True)
-            return tree.unflatten([value if own == name else leaf for own, (_, leaf) in pairs])
+            return jax.tree.unflatten(tree, [value if own == name else x for own, (_, x) in pairs])
     fields = _field_names(kernel) if is_kernel(kernel) else []
     if path[0] not in fields:
         raise ValueError(

@@ -23,7 +23,9 @@ class Additive(Kernel):
     def __post_init__(self) -> None:
         super().__post_init__()
         degree: Any = getattr(self, "degree", 0)
-        if not (isinstance(degree, int | float | np.number) and degree >= 0 and degree % 1 == 0):
+        if not (
+            isinstance(degree, int | float | np.number) and degree >= 0 and float(degree) % 1 == 0
+        ):
             raise ValueError(f"degree must be a whole number that is not traced; got {degree!r}.")
         for name in self._children:
             if getattr(self, name) is None or isinstance(getattr(self, name), str):

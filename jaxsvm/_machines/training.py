@@ -41,7 +41,7 @@ class Training(Record):
     start: tuple[Formulation, Any] | None  # an earlier fit and its coef
     n_classes: int | None  # None unless one-versus-one
     pair_size: int  # the most rows that a pair of classes has
-    is_narrow: bool  # whether the results must fit float32's range
+    is_narrow: bool = False  # whether the results must fit float32's range
 
     def tasks(self) -> Task:
         if not self.n_classes:
