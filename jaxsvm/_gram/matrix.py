@@ -14,19 +14,23 @@ from jaxsvm._gram.rows import Rows, take, where_true
 from jaxsvm._kernels.base import Kernel
 
 _STORED_ROWS_PER_STEP = 8
+_GATHER_COST = 1.0  # nanoseconds per entry, since scattered reads miss the processor's cache
 
 
 class Stored(Record):
     """A symmetric matrix in memory."""
 
     values: Array
+    origin: "Computed | None" = None  # the same matrix, unstored
     entry_cost = 0.15  # nanoseconds on a CPU
 
-    def part(self, index: Array) -> "Stored":
+    def part(self, index: Array) -> "Matrix":
         """The matrix of the given rows."""
+        if self.origin is not None and self.origin.entry_cost < _GATHER_COST:
+            return self.origin.part(index)
         return Stored(self.values.at[index[:, None], index].get(mode="clip"))
 
-    def corners(self, index: Array) -> Callable[[int], Array]:
+    def corners(self, index: Array, guarded: bool) -> Callable[[int], Array]:
         """A function from a size to the dense matrix of that many of the given rows."""
         return lambda size: self.part(index[:size]).dense()
 
@@ -106,10 +110,15 @@ class Computed(Record):
         count = ops.count_rows(rows)
         return self.replace(rows=rows, centre=None, index=None, count=count, shards=Shards())
 
-    def corners(self, index: Array) -> Callable[[int], Array]:
+    def corners(self, index: Array, guarded: bool) -> Callable[[int], Array]:
         """A function from a size to the dense matrix of that many of the given rows."""
-        part = self.part(index)
-        return lambda size: part.replace(rows=ops.map_rows(lambda x: x[:size], part.rows)).dense()
+        rows = self.part(index).rows
+
+        def corner(size: int) -> Array:
+            leading = ops.map_rows(lambda x: x[:size], rows)
+            return ops.block(self.kernel, leading, leading, guarded).astype(self.dtype)
+
+        return corner
 
     def prepared(self) -> "Computed":
         """The same matrix with a prepared copy of its rows, which pays over many products."""

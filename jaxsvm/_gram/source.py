@@ -41,14 +41,16 @@ class Source(Record):
 
     def matrix(self, index: Array | None, count: Any, dtype: str) -> Matrix:
         """The Gram matrix of `rows[index]`, of which the first `count` matter."""
-        values = self.stored if dtype == "float32" else None
-        values = self.rows if isinstance(self.kernel, Precomputed) else values
-        if values is None:
-            cost = round(1000 * ops.entry_cost(self.kernel, self.rows))
-            return Computed(
-                self.kernel, self.rows, self.centre, index, count, dtype, cost, self.shards
-            )
-        return Stored(values) if index is None else Stored(values).part(index)
+        if isinstance(self.kernel, Precomputed):
+            return Stored(self.rows) if index is None else Stored(self.rows).part(index)
+        cost = round(1000 * ops.entry_cost(self.kernel, self.rows))
+        matrix = Computed(
+            self.kernel, self.rows, self.centre, index, count, dtype, cost, self.shards
+        )
+        if self.stored is None or dtype != "float32":
+            return matrix
+        values = self.stored if index is None else Stored(self.stored).part(index).dense()
+        return Stored(values, matrix)
 
     def entry_cost(self, dtype: str) -> float:
         """Roughly the nanoseconds that a CPU takes for one entry."""
