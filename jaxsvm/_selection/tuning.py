@@ -184,6 +184,7 @@ def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
         parts = [(order.argsort() % cv != k, order[k::cv]) for k in range(cv)]
     else:
         rows = np.arange(n)  # indexing it turns masks into row numbers
+        cv = cv.split(rows, y) if hasattr(cv, "split") else cv
         parts = [(np.bincount(rows[train], minlength=n), rows[test]) for train, test in cv]
         if not (parts and all(used.any() and len(test) for used, test in parts)):
             raise ValueError("cv must give at least one split, each with training and test rows.")

@@ -170,3 +170,8 @@ def test_a_search_on_several_devices():
     expected = model_selection.GridSearchCV(svm.SVC(), grid, cv=2)
     scores = [s.fit(X[rows], Y[rows]).cv_results_["mean_test_score"] for s in (search, expected)]
     np.testing.assert_allclose(*scores)
+
+
+def test_the_portable_loop_that_several_gpus_use():
+    model = js.fit_svc(KERNEL, sharded(X), Y, 3.0, solver=js.SMO(inner_loop="portable"))
+    reference.assert_optimal("svc", KERNEL, X, Y, model.exact_coef, C=3.0)
