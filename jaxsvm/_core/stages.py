@@ -1,4 +1,4 @@
-"""`jit` for the large programs that the host calls, which one process may compile by the hundred."""
+"""`jit` for the large programs that the host calls, of which a process may compile hundreds."""
 
 import functools
 from collections.abc import Callable
