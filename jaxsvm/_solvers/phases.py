@@ -125,10 +125,11 @@ def _judged(
 
     is_hopeless = (state.floor > _HOPELESS_NOISE * _size(dual)) | ~is_finite
     margin_at_most = state.tolerance / solver.tol + state.gap
+    has_no_margin = dual.is_rescaled & (margin_at_most < 1e3 * state.floor)
     status = first_that_holds(
         (is_proven & is_reached, Status.CONVERGED),
         (is_hopeless & (phase != Phase.FAST), _breakdown(dual)),
-        (dual.is_rescaled & (margin_at_most < 1e3 * state.floor), Status.NO_MARGIN),
+        (has_no_margin & (phase != Phase.FAST), Status.NO_MARGIN),
         (state.steps >= _step_limit(dual, solver), Status.MAX_ITER),
         otherwise=_RUNNING,
     )

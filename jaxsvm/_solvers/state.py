@@ -76,7 +76,8 @@ def moved(
     is_finite = all_finite(dual, move.f)
     beta = jnp.where(is_finite, move.beta, state.beta)
     change = dual.per_row(jnp.abs(beta - state.beta))
-    change = jnp.where(change > 0, _EPSILON[dtype] * scale * change, 0)
+    flushed = float(jnp.finfo(dtype).tiny)  # a smaller change counts as 0 in the product
+    change = jnp.where(change > 0, scale * (_EPSILON[dtype] * change + flushed), 0)
     error = scale * dual.shards.sum(change.sum()) if source.scale32 is not None else jnp.inf
     return state.replace(
         beta=beta,

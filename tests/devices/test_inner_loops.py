@@ -35,9 +35,9 @@ def data(seed, n=N):
 def fitted(name, inner_loop):
     X, y, target = data(0)
     y, parameters = (target if name == "svr" else y), {"nu": 0.4} if name == "nu_svc" else {"C": 3}
-    solver = js.SMO(tol=1e-4, inner_loop=inner_loop)
+    solver = js.SMO(tol=1e-5, inner_loop=inner_loop)
     model = getattr(js, f"fit_{name}")(js.RBF(1.0), X, y, solver=solver, **parameters)
-    reference.assert_optimal(name, js.RBF(1.0), X, y, model.exact_coef, tol=1e-4, **parameters)
+    reference.assert_optimal(name, js.RBF(1.0), X, y, model.exact_coef, tol=1e-5, **parameters)
     return model
 
 
@@ -49,7 +49,7 @@ def test_fits_agree_with_the_plain_loop(name, loop):
         reference.expansion(m.kernel, m.rows, m.coef, Z) + m.intercept for m in (model, plain)
     ]
     np.testing.assert_allclose(*values, atol=1e-3)
-    np.testing.assert_allclose(model.info.objective, plain.info.objective, rtol=1e-4)
+    np.testing.assert_allclose(model.info.objective, plain.info.objective, rtol=1e-5)
     np.testing.assert_array_equal(model.support, plain.support)
 
 

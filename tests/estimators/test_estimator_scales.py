@@ -66,3 +66,9 @@ def test_parameters_inside_a_kernels_own_pytree_can_be_set():
 
     estimator = js.SVC(kernel=Network([{"w": 1.0}])).set_params(kernel__layers__0__w=3.0)
     assert estimator.kernel(X[0], X[0]) == pytest.approx(3 * X[0] @ X[0])
+
+
+@pytest.mark.parametrize("estimator", [js.OneClassSVM, js.NuSVC])
+def test_weights_below_the_range_of_float32(estimator):
+    usual, tiny = (estimator().fit(X, y, np.full(len(X), w)).predict(X) for w in (1, 1e-45))
+    assert np.mean(usual != tiny) < 0.03
