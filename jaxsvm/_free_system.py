@@ -25,7 +25,6 @@ def solve_free_system(
     rhs: Array,
     solve: Callable[[Array, Array, Array], Array],
     capacity: int,
-    guarded: bool = True,
 ) -> Array:
     """The x that is 0 outside `free`, sums to 0 in each group, and has Kx + level = rhs on `free`.
 
@@ -40,7 +39,7 @@ def solve_free_system(
     index = jnp.where(used, order[:capacity], order[0])
     members = take(dual.members.T, index) & used[:, None]
     basis = members / jnp.sqrt(members.sum(axis=0).clip(1))
-    corner = matrix.corners(index // dual.copies, guarded)
+    corner = matrix.corners(index // dual.copies)
 
     def centred(x: Array) -> Array:
         x = jnp.where(used, x, 0)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvm._core.device import current_device, map_members
 from jaxsvm._core.record import Record
+from jaxsvm._core.shards import Shards
 from jaxsvm._gram import rows as ops
 from jaxsvm._gram.rows import Rows, take
 from jaxsvm._kernels.base import Kernel
@@ -66,7 +67,7 @@ def expand(
         index = take(support.order, first + jnp.where(used, jnp.arange(width), 0))
         return ops.take_rows(rows, index), jnp.where(used, take(weights, index).T, 0).T
 
-    centre = _centre(kernel, rows, support)
+    centre = ops.centre_of(kernel, rows, support.order, support.counts.sum(), Shards())
     prepared = ops.prepare(kernel, queries, centre, dtype)
     places = jnp.arange(n_tiles * height).reshape(n_tiles, height)
 
@@ -112,7 +113,7 @@ def expand_for_signs(
 
     if size < _FEWEST_ROUGH_QUERIES or ops.is_sparse(rows) or isinstance(kernel, Precomputed):
         return exact(queries)
-    centre = _centre(kernel, rows, support)
+    centre = ops.centre_of(kernel, rows, support.order, support.counts.sum(), Shards())
     of_queries, of_rows = (ops.error_scale(kernel, x, centre, False) for x in (queries, rows))
     if of_queries is None or of_rows is None:
         return exact(queries)
@@ -130,14 +131,6 @@ def expand_for_signs(
         return values.at[index].set(exact(take(queries, index)), unique_indices=True)
 
     return lax.fori_loop(0, -(-count // height), redo, rough)
-
-
-def _centre(kernel: Kernel, rows: Rows, support: Support) -> Array:
-    """The mean of a few support vectors: distances from it cancel less than those from 0."""
-    if ops.is_sparse(rows) or isinstance(kernel, Precomputed):
-        return jnp.zeros(())
-    sample = take(support.order, jnp.arange(32) * support.counts.sum() // 32)
-    return take(lax.stop_gradient(rows), sample).mean(axis=0)
 
 
 def _cut(x: Array, n_tiles: int) -> Array:

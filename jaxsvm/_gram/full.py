@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxsvm._core.float64 import in_float64
 from jaxsvm._core.record import is_traced
+from jaxsvm._core.shards import Shards
 from jaxsvm._gram import inputs
 from jaxsvm._gram import rows as ops
 from jaxsvm._gram.rows import Rows
@@ -47,8 +48,8 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
 def _gram(kernel: Kernel, left: Rows, right: Rows, dtype: str) -> tuple[Array, Array]:
     statuses = jnp.stack([inputs.rows_status(kernel, rows) for rows in (left, right)])
     left = inputs.in_form_of(left, right)
-    centre = jnp.zeros(()) if ops.is_sparse(right) else lax.stop_gradient(right.mean(axis=0))
-    left, right = (ops.prepare(kernel, rows, centre, jnp.float64) for rows in (left, right))
+    centre = ops.centre_of(kernel, right, jnp.arange(len(right)), len(right), Shards())
+    left, right = (ops.prepare(kernel, rows, centre, "float64") for rows in (left, right))
     size, width = ops.count_rows(left), ops.count_rows(right)
     height = size if ops.is_sparse(left) else min(size, max(64, _TILE_ELEMENTS // width))
 

@@ -30,7 +30,7 @@ class Stored(Record):
             return self.origin.part(index)
         return Stored(self.values.at[index[:, None], index].get(mode="clip"))
 
-    def corners(self, index: Array, guarded: bool) -> Callable[[int], Array]:
+    def corners(self, index: Array) -> Callable[[int], Array]:
         """A function from a size to the dense matrix of that many of the given rows."""
         return lambda size: self.part(index[:size]).dense()
 
@@ -110,13 +110,13 @@ class Computed(Record):
         count = ops.count_rows(rows)
         return self.replace(rows=rows, centre=None, index=None, count=count, shards=Shards())
 
-    def corners(self, index: Array, guarded: bool) -> Callable[[int], Array]:
+    def corners(self, index: Array) -> Callable[[int], Array]:
         """A function from a size to the dense matrix of that many of the given rows."""
         rows = self.part(index).rows
 
         def corner(size: int) -> Array:
             leading = ops.map_rows(lambda x: x[:size], rows)
-            return ops.block(self.kernel, leading, leading, guarded).astype(self.dtype)
+            return ops.block(self.kernel, leading, leading, self._guarded).astype(self.dtype)
 
         return corner
 

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm._core.device import current_device
-from jaxsvm._gram.sparse import SparseRows, sparse_block
+from jaxsvm._core.shards import Shards
+from jaxsvm._gram.sparse import LARGEST_SPARSE_NORM, SparseRows, sparse_block
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.builtin import RBF, Linear, Precomputed
+from jaxsvm._kernels.builtin import LARGEST_EXPANDED_NORM, RBF, Linear, Precomputed
 
+_CENTRE_SAMPLE = 31  # rows
 Rows = Any  # an (n, d) array, `SparseRows`, or what `prepare` made of either
 
 
@@ -50,6 +52,15 @@ def where_true(mask: Array) -> tuple[Array, Array]:
     start = jnp.zeros(len(mask), jnp.int32), jnp.int32(0)
     # XLA compiles a loop of scalars as one native function.
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(mask)), place, start)
+
+
+def centre_of(kernel: Kernel, rows: Rows, order: Array, count: Any, shards: Shards) -> Array:
+    """Each column's median over a sample of `rows[order[:count]]`, which no outlier can move."""
+    if is_sparse(rows) or isinstance(kernel, Precomputed):
+        return jnp.zeros(())
+    places = (jnp.arange(_CENTRE_SAMPLE) * (count / _CENTRE_SAMPLE)).astype(int)
+    sample = shards.gather(take(lax.stop_gradient(rows), take(order, places)))
+    return jnp.sort(sample, axis=0)[len(sample) // 2]
 
 
 def prepare(kernel: Kernel, rows: Rows, centre: Array, dtype: Any) -> Rows:
@@ -110,7 +121,8 @@ def error_scale(kernel: Kernel, rows: Rows, centre: Array, guarded: bool) -> Arr
             )
         return function(rows - centre if centred else rows, gamma).sum(axis=1)
 
-    squared = kernel.rounding(total, guarded)
+    limit = LARGEST_SPARSE_NORM if is_sparse(rows) else LARGEST_EXPANDED_NORM
+    squared = kernel.rounding(total, limit if guarded else jnp.inf)
     n_terms = rows.n_chunks * rows.values.shape[1] if is_sparse(rows) else width
     return None if squared is None else jnp.sqrt(squared * (0.5 + n_terms**0.5 / 16))
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm._core.record import Record
@@ -28,11 +27,7 @@ class Source(Record):
         cls, kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards
     ) -> "Source":
         """`used` masks the rows that count for centring."""
-        if ops.is_sparse(rows) or isinstance(kernel, Precomputed):
-            centre = jnp.zeros(())
-        else:
-            total = jnp.matmul(used.astype(float), rows, precision="highest")
-            centre = shards.sum(total) / jnp.maximum(shards.sum(used.sum()), 1)
+        centre = ops.centre_of(kernel, rows, *ops.where_true(used), shards)
         scales = (ops.error_scale(kernel, rows, centre, guarded) for guarded in (False, True))
         source = cls(kernel, rows, centre, next(scales), next(scales), None, shards)
         if store and not isinstance(kernel, Precomputed):

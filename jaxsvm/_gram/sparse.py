@@ -12,12 +12,12 @@ from jax import Array, lax
 from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, bucket, current_device
 from jaxsvm._core.record import Record
 from jaxsvm._kernels.base import Combination, Kernel
-from jaxsvm._kernels.builtin import RBF, Additive
+from jaxsvm._kernels.builtin import Additive, Decaying
 
 _CHUNK = 8  # entries per chunk
 _CHUNKS_PER_STEP = 512
 _DENSE_ELEMENTS = 2**23  # the most that is expanded at a time
-_LARGEST_NORM = 1e8  # high, because the direct form of RBF visits every zero
+LARGEST_SPARSE_NORM = 1e8  # high, because the direct form visits every zero
 
 
 class SparseRows(Record):
@@ -128,9 +128,9 @@ def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows, guarded: b
         return sparse_block(kernel, right, left, guarded).T
 
     def block(part: Kernel, dense: Array) -> Array:
-        if isinstance(part, Combination):
+        if isinstance(part, Combination) and not part.has_own_formula:
             return part.combine(*(block(inner, dense) for inner in part.parts))
-        if isinstance(part, Additive) and type(part).__call__ is Additive.__call__:
+        if isinstance(part, Additive) and not part.has_own_formula:
             gamma = part.feature_weights(left.width, dense.dtype)[:, None]
             at_zero = part.term(jnp.zeros_like(gamma), dense, gamma).sum(axis=0)
 
@@ -142,10 +142,10 @@ def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows, guarded: b
             def direct() -> Array:
                 return _map_expanded(lambda rows: part.sum_terms(rows.T, dense.T, unrolled=1), left)
 
-            if guarded and isinstance(part, RBF):  # the entries' terms cancel against `at_zero`
-                return part.link(lax.cond(at_zero.max() > _LARGEST_NORM, direct, stored))
+            if guarded and isinstance(part, Decaying):  # the terms cancel against `at_zero`
+                return part.link(lax.cond(at_zero.max() > LARGEST_SPARSE_NORM, direct, stored))
             return part.link(stored())
-        return _map_expanded(lambda rows: part.block(rows.T, dense.T), left)
+        return _map_expanded(lambda rows: Kernel.block(part, rows.T, dense.T), left)
 
     return _map_expanded(lambda dense: block(kernel, dense).T, right).T
 

@@ -13,6 +13,7 @@ from jaxsvm._core.record import Record, describe, is_traced
 
 _PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a generic block holds
 _FAST_FORMS = ("prepare", "block", "rounding", "entry_cost")
+_FORMULA = {"__call__", "term", "link", "shifted", "feature_weights", "combine", "parts"}
 
 
 class Kernel(Record):
@@ -34,6 +35,7 @@ class Kernel(Record):
 
     positive: ClassVar[tuple[str, ...]] = ()
     needs_non_negative_features: ClassVar[bool] = False
+    has_own_formula: ClassVar[bool] = False
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
 
     def __init_subclass__(cls) -> None:
@@ -43,10 +45,11 @@ class Kernel(Record):
                 f"{cls.__name__}.positive must be a tuple of names from {cls._children}, the "
                 f"annotated fields that are not static; got {cls.positive!r}."
             )
-        if "__call__" in vars(cls):  # a parent's fast forms would compute the parent's formula
+        foreign = (base for base in cls.__mro__ if not base.__module__.startswith("jaxsvm."))
+        cls.has_own_formula = any(_FORMULA & vars(base).keys() for base in foreign)
+        if cls.has_own_formula:  # a parent's fast forms would compute the parent's formula
             for name in _FAST_FORMS:
-                if name not in vars(cls):
-                    setattr(cls, name, getattr(Kernel, name))
+                setattr(cls, name, getattr(Kernel, name))
 
     def __post_init__(self) -> None:
         for name in self._children:
@@ -75,10 +78,11 @@ class Kernel(Record):
             )
         return values.astype(left.dtype)
 
-    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
+    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
         """Per row, an s² such that an entry's error is about ε·sᵢ·sⱼ; None if that is unknown.
 
-        `total(function, gamma, centred)` sums `function(feature, gamma)` over each row.
+        `total(function, gamma, centred)` sums `function(feature, gamma)` over each row. Distances
+        beyond `limit` come from the differences of the rows as they were received.
         """
         return None
 
@@ -179,8 +183,8 @@ class Combination(Kernel):
         sides = zip(self.parts, left, right, strict=True)
         return self.combine(*(part.block(a, b, guarded) for part, a, b in sides))
 
-    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
-        sizes = [part.rounding(total, guarded) for part in self.parts]
+    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
+        sizes = [part.rounding(total, limit) for part in self.parts]
         known = [size for size in sizes if size is not None]
         return 2 * jnp.abs(self.combine(*known)) if len(known) == len(sizes) else None
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxsvm._kernels.base import Kernel
 
-_LARGEST_EXPANDED_NORM = 1e4  # beyond it, ‖x‖² − 2x·z + ‖z‖² loses over four of float64's digits
+LARGEST_EXPANDED_NORM = 1e4  # beyond it, ‖x‖² − 2x·z + ‖z‖² loses over four of float64's digits
 
 
 class Additive(Kernel):
@@ -64,7 +64,8 @@ class Additive(Kernel):
         return self.link(jnp.sum(self.term(x, z, self.feature_weights(len(x), x.dtype))))
 
     def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
-        return (X - centre if self.is_stationary else X).astype(dtype)
+        # Centring saves float32 the digits that rows share. Float64 has them all already.
+        return (X - centre if self.is_stationary and dtype != "float64" else X).astype(dtype)
 
     def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
         return self.link(self.sum_terms(left, right))
@@ -87,7 +88,7 @@ class Additive(Kernel):
         start = jax.checkpoint(terms)(*(c[:first] for c in columns))
         return lax.scan(lambda s, c: (s + jax.checkpoint(terms)(*c), None), start, rest)[0]
 
-    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
+    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
         return self.link_rounding(total(self.magnitude, self.feature_weights, self.is_stationary))
 
     def entry_cost(self, width: int) -> float:
@@ -164,6 +165,10 @@ class Decaying(Additive):
     def link_rounding(self, magnitude: Array) -> Array:
         return 1 + 2 * magnitude
 
+    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
+        magnitude = total(self.magnitude, self.feature_weights, self.is_stationary)
+        return self.link_rounding(jnp.fmin(magnitude, limit))
+
 
 class RBF(Decaying):
     """exp(−γ Σ (xᵢ − zᵢ)²)"""
@@ -174,11 +179,11 @@ class RBF(Decaying):
         return gamma * (x - z) ** 2
 
     def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
-        rows = super().prepare(X, centre, dtype)
+        rows, received = (X - centre).astype(dtype), X if dtype == "float64" else None
         gamma = self.feature_weights(X.shape[1], dtype)
         if jnp.ndim(self.gamma):
-            return rows, jnp.sum(gamma * rows**2, axis=1)
-        return rows, gamma[0] * jnp.sum(rows * rows, axis=1)  # this form needs no n × d copy
+            return rows, jnp.sum(gamma * rows**2, axis=1), received
+        return rows, gamma[0] * jnp.sum(rows * rows, axis=1), received  # needs no n × d copy
 
     def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
         return self.reduced_block(left, right, guarded, lambda values: values)
@@ -187,23 +192,19 @@ class RBF(Decaying):
         self, left: Any, right: Any, guarded: bool, reduce: Callable[[Array], Array]
     ) -> Array:
         """`reduce` of the block. It runs inside each branch, where XLA can fuse it."""
-        (x, x_norms), (z, z_norms) = left, right
+        (x, x_norms, x_received), (z, z_norms, z_received) = left, right
 
         def expanded() -> Array:
             weights = 2 * self.feature_weights(x.shape[1], x.dtype)
             return reduce(jnp.exp(_inner_products(x, z, weights) - x_norms[:, None] - z_norms))
 
         def direct() -> Array:
-            return reduce(self.link(self.sum_terms(x, z, unrolled=4)))
+            return reduce(self.link(self.sum_terms(x_received, z_received, unrolled=4)))
 
         if not guarded:
             return expanded()
-        cancels = jnp.minimum(x_norms.max(), z_norms.max()) > _LARGEST_EXPANDED_NORM
-        return lax.cond(cancels, direct, expanded)
-
-    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
-        norms = total(self.magnitude, self.feature_weights, True)
-        return self.link_rounding(jnp.minimum(norms, _LARGEST_EXPANDED_NORM) if guarded else norms)
+        cancels = jnp.minimum(x_norms.max(), z_norms.max()) > LARGEST_EXPANDED_NORM
+        return lax.cond(cancels | ~jnp.isfinite(x_norms.max() + z_norms.max()), direct, expanded)
 
     entry_cost = DotProduct.entry_cost
 
@@ -255,9 +256,9 @@ class ANOVA(Additive):
     def magnitude(self, x: Array, gamma: Array) -> Array:
         return 1 + jnp.sqrt(gamma) * jnp.abs(x)
 
-    def rounding(self, total: Callable[..., Array], guarded: bool) -> Array | None:
+    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
         width = total(lambda x, gamma: jnp.ones_like(x), self.feature_weights, False)
-        magnitude = total(self.magnitude, self.feature_weights, True)
+        magnitude = jnp.fmin(total(self.magnitude, self.feature_weights, True), width + limit)
         return (self.degree + 1) * magnitude * width ** (self.degree - 1)
 
     def entry_cost(self, width: int) -> float:

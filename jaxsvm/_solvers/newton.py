@@ -149,9 +149,8 @@ def _solve_for(
     change = pinned - start.beta + is_last_free * dual.spread(dual.total - dual.group_sum(pinned))
     point = _Point(jnp.where(free, start.beta + change, pinned), start.f + product(change))
 
-    # The system only proposes a step, so it can do without the guard, which is slow to compile.
     rhs = gradient(point)
-    change = solve_free_system(matrix, dual, free, rhs, cholesky_solve, len(free), guarded=False)
+    change = solve_free_system(matrix, dual, free, rhs, cholesky_solve, len(free))
     change = jnp.where(free, change, 0)
     point = _Point(point.beta + change, point.f + product(change))
     g, n_free = gradient(point), dual.group_sum(free)

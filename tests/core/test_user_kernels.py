@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from scipy import sparse
-from small_problems import QUERIES, assert_same_function, problem
+from small_problems import QUERIES, assert_same_function, class_name, problem
 
 import jaxsvm as js
 
@@ -46,14 +46,58 @@ def test_a_class_has_static_fields_and_combines_on_sparse_rows():
     np.testing.assert_allclose(K, expected, rtol=1e-6)
 
 
-def test_a_subclass_does_not_inherit_its_parents_formula():
-    class Shifted(js.RBF):
-        def __call__(self, x, z):
-            return 1 + super().__call__(x, z)
+class Shift:
+    def __call__(self, x, z):
+        return 1 + super().__call__(x, z)
 
+
+class Shifted(js.RBF):
+    def __call__(self, x, z):
+        return 1 + super().__call__(x, z)
+
+
+class MixedIn(Shift, js.RBF):
+    pass
+
+
+class Linked(js.RBF):
+    def link(self, total):
+        return 1 + jnp.exp(-total)
+
+
+class Grandchild(Linked):
+    pass
+
+
+class Termed(js.RBF):
+    def term(self, x, z, gamma):
+        return -gamma * x * z / 10  # which depends on where the origin is
+
+
+class ShiftedSum(Shift, type(js.RBF() + js.RBF())):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        *((kind(0.5), 1 + reference.gram(js.RBF(0.5), X)) for kind in (Shifted, MixedIn, Linked)),
+        (Grandchild(0.5), 1 + reference.gram(js.RBF(0.5), X)),
+        (Termed(0.5), np.exp(X @ X.T / 20)),
+        (ShiftedSum(js.RBF(0.5), js.Linear()), 1 + reference.gram(js.RBF(0.5), X) + X @ X.T),
+    ],
+    ids=class_name,
+)
+def test_a_subclass_does_not_inherit_its_parents_formula(kernel, expected):
+    assert kernel(X[0], X[1]) == pytest.approx(expected[0, 1], rel=1e-6)
     for rows in (X, sparse.csr_array(X)):
-        expected = 1 + reference.gram(js.RBF(0.5), X)
-        np.testing.assert_allclose(js.gram(Shifted(0.5), rows), expected, rtol=1e-6)
+        np.testing.assert_allclose(js.gram(kernel, rows), expected, rtol=1e-6)
+    if isinstance(kernel, Termed):
+        model = js.SVC(kernel=kernel).fit(X, y)
+        values = expected[:, model.support_] @ model.dual_coef_[0] + model.intercept_
+        np.testing.assert_allclose(model.decision_function(X), values, atol=1e-9)
+        coef = np.bincount(model.support_, model.dual_coef_[0], len(X))
+        reference.assert_optimal("svc", js.Precomputed(), expected, y, coef)
 
 
 def test_a_field_may_hold_a_tree_of_weights():
