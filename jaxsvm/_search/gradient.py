@@ -1,6 +1,7 @@
 """A search that follows the gradient of a cross-validation loss."""
 
 import functools
+import inspect
 import itertools
 import numbers
 import threading
@@ -15,10 +16,12 @@ import numpy as np
 import optax
 import scipy.sparse as sp
 from jax import Array
+from sklearn import get_config
 from sklearn.base import MetaEstimatorMixin, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, get_tags
+from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
@@ -28,7 +31,7 @@ from jaxsvm._core.record import Record
 from jaxsvm._estimators import kernels, layout
 from jaxsvm._estimators.parameters import HasDevices, check_parameters
 from jaxsvm._estimators.progress import ProgressBar
-from jaxsvm._estimators.targets import BaseClassifier, BaseRegressor
+from jaxsvm._estimators.svm import SVC, SVR, NuSVC, NuSVR
 from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._machines.arguments import pad_rows
 from jaxsvm._machines.fit import fit
@@ -113,6 +116,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         `groups` goes to the splitter. Sample and class weights count in the fits and in the loss.
         """
         self._check_arguments()
+        _check_estimator(self.estimator, sample_weight is not None)
         svm, devices = clone(self.estimator), self.devices or self.estimator.devices
         with layout.float64_on(devices):
             objective, free = self._objective(svm, X, y, groups, sample_weight)
@@ -137,11 +141,6 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
     def _check_arguments(self) -> None:
         check_parameters(self)
-        if not isinstance(self.estimator, BaseClassifier | BaseRegressor):
-            raise ValueError(
-                f"estimator must be jaxsvm's SVC, NuSVC, SVR or NuSVR; got {self.estimator!r}. "
-                "To transform X first, put the search at the end of a Pipeline."
-            )
         if not (isinstance(self.steps, numbers.Integral) and self.steps > 0):
             raise ValueError(f"steps must be a positive whole number; got {self.steps!r}.")
         if not isinstance(self.optimizer, optax.GradientTransformation | None):
@@ -174,7 +173,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
             raise ValueError("Every parameter is frozen, so there is nothing to tune.")
 
         splitter, every = check_cv(self.cv, y, classifier=is_classifier(svm)), np.arange(len(rows))
-        splits = [(every[a], every[b]) for a, b in splitter.split(rows, y, groups)]
+        splits = [(every[a], every[b]) for a, b in splitter.split(X, y, groups)]
         # Padded as the estimator pads them, so that the refit compiles nothing.
         size, is_square = bucket(len(rows)), isinstance(kernel, Precomputed)
         if is_square and rows.shape[0] != rows.shape[1]:
@@ -228,7 +227,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy or R² of `best_estimator_`."""
-        return self._best.score(X, y, sample_weight)
+        return self._best.score(X, y, sample_weight=sample_weight)
 
     classes_ = property(lambda self: self._best.classes_)
     n_features_in_ = property(lambda self: self._best.n_features_in_)
@@ -236,6 +235,29 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)
+
+
+def _check_estimator(svm: Any, is_weighted: bool) -> None:
+    """The search differentiates the plain model, so the refit must be that model."""
+    base = next((kind for kind in (SVC, NuSVC, SVR, NuSVR) if isinstance(svm, kind)), None)
+    if base is None:
+        raise ValueError(
+            f"estimator must be jaxsvm's SVC, NuSVC, SVR or NuSVR; got {svm!r}. "
+            "To transform X first, put the search at the end of a Pipeline."
+        )
+    for name, method in inspect.getmembers_static(base, inspect.isfunction):
+        is_harmless = name == "score" or name.startswith("__")
+        if not is_harmless and inspect.getattr_static(type(svm), name) is not method:
+            raise ValueError(
+                f"{type(svm).__name__} overrides {name}, and the search cannot follow a gradient "
+                f"through that. Use GridSearchCV, or tune a plain {base.__name__}."
+            )
+    is_routed = is_weighted and get_config()["enable_metadata_routing"]
+    if is_routed and not get_routing_for_object(svm).consumes("fit", ["sample_weight"]):
+        raise ValueError(
+            "Metadata routing is enabled, and the estimator does not request sample_weight. Call "
+            "its set_fit_request(sample_weight=True), or pass no sample_weight."
+        )
 
 
 class _Objective(Record):

@@ -1,7 +1,6 @@
 """Sort a grid's fits into groups that share a Gram matrix, and paths along C or ν."""
 
 import collections
-import itertools
 import numbers
 import time
 from collections.abc import Callable, Iterator
@@ -10,14 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from sklearn.base import clone
-from sklearn.utils import get_tags
 
 from jaxsvm._core.device import bucket
-from jaxsvm._estimators.base import BaseSVM
-from jaxsvm._estimators.kernels import count_items, is_matrix_callable
-from jaxsvm._estimators.svm import OneClassSVM
+from jaxsvm._estimators.kernels import count_items
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._machines.training import Training
+from jaxsvm._search.grid_results import Place
 from jaxsvm._search.grid_tables import (
     Fold,
     Inputs,
@@ -30,7 +27,6 @@ from jaxsvm._search.grid_tables import (
 from jaxsvm._selection.paths import Fit
 from jaxsvm._selection.pool import Group
 
-Place = tuple[int, int]  # a candidate's number and a split's
 Fail = Callable[[Place, Exception], None]
 
 
@@ -42,16 +38,6 @@ class Candidate(NamedTuple):
     @property
     def svm(self) -> Any:
         return last_step(self.model)
-
-    @property
-    def can_share(self) -> bool:
-        """Whether it can be solved as a pattern of weights on a table."""
-        if getattr(type(self.svm), "fit", None) not in (BaseSVM.fit, OneClassSVM.fit):
-            return False
-        is_pairwise = has_earlier_steps(self.model) and (
-            self.svm._is_precomputed or get_tags(self.model).input_tags.pairwise
-        )
-        return not is_pairwise
 
     @property
     def steps_key(self) -> Any:
@@ -77,9 +63,9 @@ class Candidate(NamedTuple):
 
 
 def make_candidates(
-    estimator: Any, grid: list[dict[str, Any]], n_splits: int, fail: Fail
-) -> dict[int, Candidate]:
-    """The candidates whose parameters can be set, by number. It raises if none can."""
+    estimator: Any, grid: list[dict[str, Any]]
+) -> tuple[dict[int, Candidate], dict[int, ValueError]]:
+    """By number, the candidates whose parameters can be set, and the others' errors."""
     candidates, errors = {}, {}
     for number, params in enumerate(grid):
         try:
@@ -87,11 +73,9 @@ def make_candidates(
             candidates[number] = Candidate(number, params, model)
         except ValueError as error:
             errors[number] = error
-    if errors and not candidates:
-        raise errors[0]
-    for place in itertools.product(errors, range(n_splits)):
-        fail(place, errors[place[0]])
-    return candidates
+    if not candidates:
+        raise errors[0] if errors else ValueError("Check that param_grid is not empty.")
+    return candidates, errors
 
 
 class Cell(NamedTuple):
@@ -126,15 +110,11 @@ class Planner:
         self._n_scored = bucket(
             self._size if self._with_train else max(len(s.test) for s in splits)
         )
-        self.alone: list[tuple[Candidate, int]] = []  # fits that can share nothing
 
     def batches(self, candidates: list[Candidate], splits: list[Split]) -> Iterator[list[Group]]:
         inputs, by_steps = self._inputs, collections.defaultdict(list)
         for candidate in candidates:
-            if candidate.can_share:
-                by_steps[candidate.steps_key].append(candidate)
-            else:
-                self.alone += [(candidate, number) for number in range(len(splits))]
+            by_steps[candidate.steps_key].append(candidate)
         for key, members in by_steps.items():
             model = members[0].model
             if key is None:
@@ -178,9 +158,6 @@ class Planner:
             paths[path].append(Fit(formulation, fold.weight, scored[number], cell))
 
         for candidate in candidates:
-            if is_matrix_callable(candidate.svm.kernel, table.X):
-                self.alone += [(candidate, number) for number in table.splits]
-                continue
             for number in table.splits:
                 try:
                     candidate.svm._check_params()

@@ -1,21 +1,19 @@
 """Score a grid search's fits, from the solver's own decision values where a scorer allows it."""
 
-import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring, get_scorer
 from sklearn.utils import Tags, get_tags
+from sklearn.utils.metaestimators import available_if
 
 from jaxsvm._estimators.base import BaseSVM
 
-Scores = float | dict[str, float]
 _R2 = get_scorer("r2")
-_METRIC_SCORER = type(_R2)  # these call only `predict` or `decision_function`
+METRIC_SCORER = type(_R2)  # these see only what a model predicts
 
 
 class KnownValues:
@@ -32,12 +30,13 @@ class KnownValues:
     def predict(self, X: Any = None) -> np.ndarray:
         return self.svm._predictions(self._values)
 
+    @available_if(lambda self: hasattr(self.svm, "decision_function"))
     def decision_function(self, X: Any = None) -> np.ndarray:
         return self.svm._decisions(self._values)
 
 
 class Scoring:
-    """The `scoring` parameter: None, a name or a callable, or several of them."""
+    """The `scoring` parameter: None, a name or a result of `make_scorer`, or several of them."""
 
     def __init__(self, estimator: Any, scoring: Any, is_weighted: bool) -> None:
         self.scorer = check_scoring(estimator, scoring)  # this also checks a list or a dict
@@ -55,7 +54,7 @@ class Scoring:
             warnings.warn(
                 f"The scorer {self.scorers[name]!r} takes no sample_weight, so its scores are not "
                 "weighted.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def __call__(
@@ -65,32 +64,24 @@ class Scoring:
         y: Any,
         weight: Any,
         known: KnownValues | None,
-    ) -> Scores:
-        """The model and its rows are made only for scorers that `known` cannot serve."""
-        make_model, make_X = functools.cache(make_model), functools.cache(make_X)
-        scores = {}
+    ) -> dict[str, float | Exception]:
+        """Each metric's score or error. The model and rows are made only if not `known`."""
+        scores: dict[str, float | Exception] = {}
+        model, X = (known, None) if known else (make_model(), make_X())
         for name, scorer in self.scorers.items():
-            given, weights = self._given[name], {"sample_weight": weight}
-            weights = weights if name in self._weighted else {}
-            method = getattr(type(known.svm), "score", None) if known and given is None else None
-            if (
-                known
-                and known.classes_ is not None
-                and (given == "accuracy" or method is ClassifierMixin.score)
-            ):
-                # scikit-learn's checks of the labels would take as long as a small fit.
-                scores[name] = np.average(known.predict() == np.ravel(y), weights=weight)
-            elif known and (method is RegressorMixin.score or type(scorer) is _METRIC_SCORER):
-                scores[name] = (scorer if given else _R2)(known, None, y, **weights)
-            else:
-                scores[name] = scorer(make_model(), make_X(), y, **weights)
-        result = scores if self.has_names else scores["score"]
-        if isinstance(result, dict):
-            return {name: float(value) for name, value in result.items()}
-        return float(result)
+            given = self._given[name]
+            weights = {"sample_weight": weight} if name in self._weighted else {}
+            try:
+                if known and is_classifier(known.svm) and given in (None, "accuracy"):
+                    # scikit-learn's checks of the labels would take as long as a small fit.
+                    scores[name] = np.average(known.predict() == np.ravel(y), weights=weight)
+                else:
+                    scorer = _R2 if known and given is None else scorer
+                    scores[name] = float(scorer(model, X, y, **weights))
+            except Exception as error:
+                scores[name] = error
+        return scores
 
 
 def _takes_weights(scorer: Any) -> bool:
-    if type(scorer) is _METRIC_SCORER:
-        return "sample_weight" in scorer.get_metadata_routing().score.requests
-    return "sample_weight" in inspect.signature(scorer).parameters
+    return "sample_weight" in scorer.get_metadata_routing().score.requests

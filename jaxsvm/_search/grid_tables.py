@@ -99,7 +99,12 @@ class Table:
         named = head.fit_transform(take(inputs.X, train), take(inputs.y, train), **params)
         if train is None:
             return cls(named, inputs.y, weight, {number: split}, size, head.steps)
-        parts = named, head.transform(take(inputs.X, test))
+        held_out = take(inputs.X, test)
+        for _, step in head.steps:  # `head.transform` would take a stateless last step as unfitted
+            held_out = held_out if step in (None, "passthrough") else step.transform(held_out)
+        if list(getattr(named, "columns", ())) != list(getattr(held_out, "columns", ())):
+            raise ValueError("The steps give the test rows other columns than the training rows.")
+        parts = named, held_out
         X = sp.vstack(parts, "csr") if sp.issparse(named) else np.concatenate(parts)
         rows, places = np.concatenate(split), np.arange(len(train) + len(test))
         splits = {number: Split(places[: len(train)], places[len(train) :])}

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from sklearn import model_selection, svm
+from sklearn.metrics import hinge_loss, make_scorer
 
 import jaxsvm as js
 
@@ -13,6 +14,8 @@ LABELS = np.where(np.quantile(TARGET, 0.35) < TARGET, "yes", "no")
 CLASSES = np.digitize(TARGET, np.quantile(TARGET, [0.3, 0.65]))
 WEIGHT = _rng.integers(1, 4, size=60).astype(float)
 TOL = 1e-6
+# Unlike accuracy, it shows any change in the decision values.
+HINGE = make_scorer(hinge_loss, response_method="decision_function", greater_is_better=False)
 
 
 def ours_and_theirs(make, grid, y=LABELS, X=X, fit=None, **options):

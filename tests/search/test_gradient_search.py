@@ -11,7 +11,7 @@ import optax
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from sklearn import svm
+from sklearn import config_context, svm
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
@@ -111,6 +111,42 @@ def test_integer_weights_count_as_repeated_rows():
     rows = np.repeat(np.arange(40), weight)
     repeated = search.fit(X[rows], y[rows], groups=groups[rows])
     np.testing.assert_allclose(weighted.history_["loss"], repeated.history_["loss"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["fit", "predict", "decision_function", "set_params"])
+def test_a_subclass_that_changes_the_model_is_refused(name):
+    mixin = type("Mixin", (), {name: lambda *_: None})
+    with pytest.raises(ValueError, match=f"Own overrides {name}"):
+        search_of(type("Own", (mixin, js.SVC), {})(gamma=GAMMA)).fit(X, y)
+
+
+def test_a_subclass_that_only_adds_to_the_model_is_tuned():
+    class Own(js.SVC):
+        def score(self, X, y, *, sample_weight=None):
+            return 7
+
+    search = search_of(Own(gamma=GAMMA), steps=2).fit(X, y)
+    assert type(search.best_estimator_) is Own and search.score(X, y) == 7
+
+
+def test_weights_must_be_requested_under_metadata_routing():
+    search, weight = search_of(steps=1), np.arange(60) % 3 + 1
+    expected = search.fit(X, y, sample_weight=weight).best_loss_
+    with config_context(enable_metadata_routing=True):
+        search.estimator.set_fit_request(sample_weight=False)
+        with pytest.raises(ValueError, match="does not request sample_weight"):
+            search.fit(X, y, sample_weight=weight)
+        search.estimator.set_fit_request(sample_weight=True)
+        assert search.fit(X, y, sample_weight=weight).best_loss_ == expected
+
+
+def test_a_fill_value_leaves_the_loss_and_its_gradient_as_a_far_row_does():
+    far, filled = X.copy(), X.copy()
+    far[7, 0], filled[7, 0] = 100, 1e20
+    search = search_of(js.SVC(gamma=GAMMA, tol=1e-7), steps=3)
+    expected, history = (clone(search).fit(rows, y).history_ for rows in (far, filled))
+    for name in expected:
+        np.testing.assert_allclose(history[name], expected[name], rtol=1e-3)
 
 
 def test_devices_survive_cloning_but_not_pickling():

@@ -7,13 +7,23 @@ import pandas as pd
 import pytest
 import reference
 import scipy.sparse as sp
-from grid_cases import CLASSES, LABELS, TARGET, TOL, WEIGHT, X, assert_same_scores, ours_and_theirs
+from grid_cases import (
+    CLASSES,
+    HINGE,
+    LABELS,
+    TARGET,
+    TOL,
+    WEIGHT,
+    X,
+    assert_same_scores,
+    ours_and_theirs,
+)
 from sklearn import model_selection, svm
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, hinge_loss, make_scorer
+from sklearn.metrics import f1_score, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -21,8 +31,6 @@ from sklearn.preprocessing import KernelCenterer, StandardScaler, TargetEncoder
 
 import jaxsvm as js
 
-# Unlike accuracy, it shows any change in the decision values.
-HINGE = make_scorer(hinge_loss, response_method="decision_function", greater_is_better=False)
 GRID = {"C": [10, 0.3, 1], "gamma": [0.5, "scale"]}
 
 
@@ -73,13 +81,15 @@ def test_groups_and_sample_weights(scoring):
     assert_same_scores(*ours_and_theirs(svc, grid, fit=fit, cv=GroupKFold(3), scoring=scoring))
 
 
-def test_several_metrics_and_callables():
+@pytest.mark.parametrize("n_metrics", [2, 4])  # the first two alone share work
+def test_several_metrics_and_callables(n_metrics):
     scoring = {
         "auc": "roc_auc",
         "f1": make_scorer(f1_score, pos_label="no"),
         "support": lambda model, X, y: -model.n_support_.sum(),
         "own": lambda model, X, y: model.decision_function(X).mean(),
     }
+    scoring = dict(list(scoring.items())[:n_metrics])
     ours, theirs = ours_and_theirs(svc, GRID, scoring=scoring, refit="auc")
     assert_same_scores(ours, theirs)
     assert ours.best_index_ == theirs.best_index_ and ours.scorer_.keys() == scoring.keys()
@@ -168,7 +178,7 @@ def test_precomputed_kernel():
     def make(library):
         return library.SVC(kernel="precomputed", tol=TOL)
 
-    K, scoring = rbf_kernel(X, gamma=2), {"hinge": HINGE, "own": lambda m, X, y: m.score(X, y)}
+    K, scoring = rbf_kernel(X, gamma=2), {"hinge": HINGE, "own": None}
     ours, theirs = ours_and_theirs(make, {"C": [1, 10]}, X=K, scoring=scoring, refit="hinge")
     assert_same_scores(ours, theirs)
     assert list(ours.predict(K[:9])) == list(theirs.predict(K[:9]))

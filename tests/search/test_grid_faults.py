@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from grid_cases import LABELS, WEIGHT, X
-from sklearn import svm
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
+from sklearn.metrics import make_scorer
 from sklearn.pipeline import make_pipeline
 
 import jaxsvm as js
@@ -63,14 +63,24 @@ def test_an_unconverged_candidate_never_wins():
         search({"max_iter": [2, -1]}, refit=lambda results: 0).fit(X, LABELS)
 
 
-def test_a_failing_step_or_scorer_fails_only_its_candidates():
+def test_a_failing_step_or_metric_fails_only_its_candidates():
+    picky = make_scorer(lambda y, guess: 1 / (len(set(guess)) - 1))
+    grid = {"pca__n_components": [4, 9], "svc__C": [1e-6, 100]}
+    with pytest.warns(FitFailedWarning, match="3 of 4"):
+        fitted = search(grid, make_pipeline(PCA(), js.SVC()), scoring=picky).fit(X, LABELS)
+    assert fitted.best_params_ == {"pca__n_components": 4, "svc__C": 100}
+
+
+@pytest.mark.filterwarnings("ignore:Scoring failed", "ignore:One or more")
+def test_so_does_a_failing_step_or_scorer_in_scikit_learns_search():
     def picky(model, X, y):
         return 1 / (model[-1].C - 1)
 
     grid = {"pca__n_components": [2, 9], "svc__C": [1, 2]}
-    with pytest.warns(FitFailedWarning, match="3 of 4"):
+    with pytest.warns(FitFailedWarning, match="6 fits failed"):
         fitted = search(grid, make_pipeline(PCA(), js.SVC()), scoring=picky).fit(X, LABELS)
-    assert fitted.best_params_ == {"pca__n_components": 2, "svc__C": 2}
+    assert list(fitted.cv_results_["rank_test_score"]) == [2, 1, 3, 3]
+    assert fitted.cv_results_["message"][2].startswith("ValueError: n_components=9")
 
 
 def test_error_score_raise_keeps_the_earlier_fit():
@@ -80,9 +90,16 @@ def test_error_score_raise_keeps_the_earlier_fit():
     assert fitted.best_params_ == {"C": 1}
 
 
-def test_a_scorer_without_weights_is_pointed_out():
-    with pytest.warns(UserWarning, match="takes no sample_weight"):
-        search({}, scoring=lambda model, X, y: 0, refit=False).fit(X, LABELS, sample_weight=WEIGHT)
+@pytest.mark.parametrize(
+    ("scoring", "message"),
+    [
+        (make_scorer(lambda y_true, y_pred: 0), "takes no sample_weight"),
+        (lambda model, X, y: 0, "does not support sample_weight"),
+    ],
+)
+def test_a_scorer_without_weights_is_pointed_out(scoring, message):
+    with pytest.warns(UserWarning, match=message):
+        search({}, scoring=scoring, refit=False).fit(X, LABELS, sample_weight=WEIGHT)
 
 
 @pytest.mark.parametrize(
@@ -94,12 +111,11 @@ def test_a_scorer_without_weights_is_pointed_out():
         ({}, {"y": None}, "requires y"),
         ({}, {"sample_weight": -WEIGHT}, "sample_weight"),
         ({}, {"sample_weight": WEIGHT[1:]}, "sample_weight"),
-        ({}, {"weights": WEIGHT}, "unknown parameter 'weights'"),
+        ({}, {"weights": WEIGHT}, "unexpected keyword argument 'weights'"),
         ({"param_grid": {"cost": [1]}}, {}, "Invalid parameter 'cost'"),
         ({"param_grid": {"C": 1}}, {}, "list"),
         ({"param_grid": []}, {}, "not empty"),
         ({"param_grid": {"C": [0, -1]}}, {}, "All the 2 candidates failed"),
-        ({"estimator": svm.SVC()}, {}, "jaxsvm estimator"),
         ({"cv": []}, {}, "at least one split"),
         ({"scoring": "bestness"}, {}, "scoring"),
         ({"scoring": ["accuracy", "roc_auc"]}, {}, "refit must be one of"),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from grid_cases import LABELS, X, assert_same_scores, live_bytes, ours_and_theirs
+from sklearn.metrics import make_scorer
 
 import jaxsvm as js
 from jaxsvm._selection import pool
@@ -81,7 +82,8 @@ def test_a_gram_matrix_over_the_budget_is_never_stored():
         return library.SVC(cache_size=2)
 
     before, cv = live_bytes(), [(np.arange(700), np.arange(700, 1000))]
-    scoring = {"right": "accuracy", "peak": lambda *_: peaks.append(live_bytes() - before) or 0}
+    peak = make_scorer(lambda y, guess: peaks.append(live_bytes() - before) or 0)
+    scoring = {"right": "accuracy", "peak": peak}
     grid, options = {"C": [0.5, 1]}, {"scoring": scoring, "refit": False, "cv": cv}
     assert_same_scores(*ours_and_theirs(make, grid, y, rows, **options), 0.004)
     assert max(peaks) < 2 * 2**20
