@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import pytest
 
 
 def pytest_configure(config):
+    # A background job starts with SIGINT ignored, and Python then never raises KeyboardInterrupt.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Two workers on two cores: OpenBLAS's spinning threads would starve each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Compilation is most of the run, so workers and subprocesses share one cache, new each time.

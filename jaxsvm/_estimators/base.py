@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm._estimators import kernels, layout
+from jaxsvm._estimators import kernels, layout, sealing
 from jaxsvm._estimators.copies import Copies
 from jaxsvm._estimators.parameters import SOLVER_NAMES, HasDevices, check_parameters
 from jaxsvm._estimators.predictor import Predictor, PredictorCache
@@ -58,6 +58,31 @@ class BaseSVM(HasDevices):
     solver: str | Solver
     warm_start: bool
 
+    kernel_: Kernel
+    support_vectors_: Any
+    dual_coef_: Any
+    intercept_: np.ndarray
+    n_support_: np.ndarray
+    support_: np.ndarray
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in sealing.SEALED:
+            value = sealing.sealed(name, value)
+        elif name == "intercept_":  # short enough to compare before each prediction
+            value = np.array(value, np.float64, ndmin=1)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__sklearn_is_fitted__():
+            self._seal()
+
+    def _seal(self) -> None:
+        """Seal again what copying, or replacing a part, has left open to edits."""
+        for name in sealing.SEALED:
+            if not sealing.is_sealed(name, value := getattr(self, name)):
+                setattr(self, name, value)
+
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()`."""
         self.__dict__.update(
@@ -91,7 +116,7 @@ class BaseSVM(HasDevices):
         self._adopt(kernel, rows, data, coef, intercept, n_iter, status)
         if takes_matrices:
             # All of them: such a function may look at its second argument as a whole.
-            self._training_items = copy.deepcopy(data.X)
+            self._matrix_kernel: Any = self.kernel, copy.deepcopy(data.X)
         return status
 
     def _adopt(
@@ -239,22 +264,24 @@ class BaseSVM(HasDevices):
     ) -> Self:
         """Become a fitted estimator, from arrays in scikit-learn's layouts and signs.
 
-        The caller sets `classes_`, `class_weight_`, `n_features_in_` and `feature_names_in_`.
+        The caller sets `classes_`, `class_weight_`, `n_features_in_` and `feature_names_in_`, and
+        gives up `support_vectors`, which may be too large to copy.
         """
-        self.kernel_, self.support_vectors_ = kernel, support_vectors
-        self.dual_coef_: Any = np.array(_dense(dual_coef), np.float64, order="C", ndmin=2)
+        dual_coef = np.array(_dense(dual_coef), np.float64, order="C", ndmin=2)
         if sp.issparse(support_vectors):
             as_arrays = get_config()["sparse_interface"] == "sparray"
             csr = sp.csr_array if as_arrays else sp.csr_matrix
-            self.support_vectors_ = csr(support_vectors)
-            coef, self.dual_coef_ = self.dual_coef_, csr(np.ones_like(self.dual_coef_))
-            self.dual_coef_.data = coef.ravel()  # zeros are stored too
-        self.intercept_ = np.array(intercept, np.float64, ndmin=1)
-        self.n_support_, self.support_ = np.array(n_support, np.int32), np.array(support, np.int32)
+            support_vectors = csr(support_vectors)
+            coef, dual_coef = dual_coef, csr(np.ones_like(dual_coef))
+            dual_coef.data = coef.ravel()  # zeros are stored too
+        vectors = sealing.sealed("support_vectors_", support_vectors, copy=False)
+        self.__dict__["support_vectors_"] = vectors
+        self.kernel_, self.dual_coef_, self.intercept_ = kernel, dual_coef, intercept
+        self.n_support_, self.support_ = n_support, support
         steps = np.minimum(np.broadcast_to(n_iter, self.intercept_.shape), 2**31 - 1)
         self.n_iter_: Any = steps.astype(np.int32) if len(self.n_support_) > 1 else int(steps[0])
         self.shape_fit_, self.fit_status_ = tuple(shape_fit), 0
-        self._fitted_formulation, self._training_items = self._formulation(), None
+        self._fitted_formulation, self._matrix_kernel = self._formulation(), None
         self._cache = PredictorCache()
         return self
 
@@ -295,32 +322,52 @@ class BaseSVM(HasDevices):
     ) -> np.ndarray:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        if self._training_items is not None:
-            X = kernels.call_on_matrices(self.kernel, X, self._training_items)[:, self.support_]
+        if self._matrix_kernel is not None:
+            function, items = self._matrix_kernel
+            X = kernels.call_on_matrices(function, X, items)[:, self.support_]
         elif isinstance(self.kernel_, Precomputed):
             X = validate_data(self, X, reset=False, dtype=np.float64)[:, self.support_]
         else:
             X = validate_data(self, X, reset=False, **_ROWS)
-        sources = (
-            self.kernel_,
-            self.devices,
-            self.support_vectors_,
-            self.dual_coef_,
-            self.n_support_,
-        )
         with layout.float64_on(self.devices):
-            predictor = self._cache.get(sources, self.intercept_.tolist(), self._predictor)
+            predictor = self._cache.get(self._sources, self._predictor)
             return np.concatenate([finish(values) for values in predictor.values(X, only_signs)])
 
-    def _predictor(self) -> Predictor:
-        counts = {self.n_support_.sum(), self.dual_coef_.shape[1]}
+    def _sources(self) -> tuple[list[Any], bytes]:
+        """What a predictor is built from: objects that cannot change, and the intercepts."""
+        objects: list[Any] = [self.devices]
+        for name in sealing.SEALED:
+            objects += sealing.contents(name, getattr(self, name))
+        return objects, self.intercept_.tobytes()
+
+    def _check_fitted_arrays(self) -> None:
+        """Refuse assigned arrays that make no model, alike in predicting and in saving."""
+        k, count = len(getattr(self, "classes_", [None])), int(self.n_support_.sum())
+        shapes = {
+            "n_support_": (k,),
+            "dual_coef_": (max(1, k - 1), count),
+            "intercept_": (max(1, k * (k - 1) // 2),),
+            "support_": (count,),
+        }
         if not isinstance(self.kernel_, Precomputed):
-            counts.add(self.support_vectors_.shape[0])
-        if len(counts) > 1:
+            shapes["support_vectors_"] = count, self.shape_fit_[1]
+        altered = f"The internal representation of {type(self).__name__} was altered"
+        for name, shape in shapes.items():
+            if getattr(self, name).shape != shape:
+                raise ValueError(
+                    f"{altered}: its arrays disagree in size. {name} has shape "
+                    f"{getattr(self, name).shape}, where the others need {shape}."
+                )
+        is_row = (self.support_ >= 0) & (self.support_ < self.shape_fit_[0])
+        if self.n_support_.min() < 0 or not is_row.all():
             raise ValueError(
-                f"The internal representation of {type(self).__name__} was altered: n_support_, "
-                "dual_coef_ and support_vectors_ disagree in size. Fit it again."
+                f"{altered}: n_support_ must hold counts, and support_ the numbers of training "
+                f"rows, from 0 to {self.shape_fit_[0] - 1}."
             )
+
+    def _predictor(self) -> Predictor:
+        self._seal()
+        self._check_fitted_arrays()
         return Predictor(
             self.kernel_, self.support_vectors_, _dense(self.dual_coef_), self.intercept_,
             self.n_support_, self.shape_fit_[0], self.devices,

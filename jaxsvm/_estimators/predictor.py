@@ -134,10 +134,16 @@ class PredictorCache:
         return PredictorCache, ()
 
     def get(
-        self, objects: tuple[Any, ...], values: Any, build: Callable[[], Predictor]
+        self, sources: Callable[[], tuple[list[Any], Any]], build: Callable[[], Predictor]
     ) -> Predictor:
-        """Rebuild unless the `objects` are the same ones as before, and the `values` are equal."""
-        entry = self._entry
-        if entry is None or entry[1] != values or not all(map(operator.is_, entry[0], objects)):
-            entry = self._entry = objects, values, build()
-        return entry[2]
+        """Rebuild unless `sources` gives the very same objects as before, and an equal value."""
+        objects, value = sources()
+        if (entry := self._entry) and entry[1] == value and _are_same(entry[0], objects):
+            return entry[2]
+        predictor = build()  # which may replace some of the sources
+        self._entry = *sources(), predictor
+        return predictor
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

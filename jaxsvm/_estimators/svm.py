@@ -250,22 +250,9 @@ class OneClassSVM(OutlierMixin, BaseSVM):
     @property
     def offset_(self) -> np.ndarray:
         """ρ, the score at which rows become inliers."""
-        return -self.intercept_
-
-    def _adopt(
-        self,
-        kernel: Any,
-        rows: Any,
-        data: Data,
-        coef: Any,
-        intercept: Any,
-        n_iter: Any,
-        status: Any,
-    ) -> None:
-        # Free support vectors lie on the boundary. Without this slack, rounding would decide which
-        # of them are outliers in an exact solution, and differently in each batch.
-        slack = min(2 * float(self._solver().tol), 1e-8 * np.abs(intercept).item())
-        super()._adopt(kernel, rows, data, coef, intercept + slack, n_iter, status)
+        offset = -self.intercept_
+        offset.flags.writeable = False  # it is computed afresh, so a change to it would be lost
+        return offset
 
     def _predictions(self, values: np.ndarray) -> np.ndarray:
         return np.where(values > 0, 1, -1)

@@ -22,7 +22,11 @@ def estimator_fields(estimator: Any) -> Fields:
     if ESTIMATORS.get(kind) is not type(estimator):
         raise ValueError(_refusal(estimator))
     check_is_fitted(estimator)
+    estimator._check_params()  # one that was set after the fit could stop the file from loading
+    estimator._check_fitted_arrays()
     parameters = estimator.get_params(deep=False)
+    if estimator._matrix_kernel is not None:  # it predicts with this, whatever `kernel` is now
+        parameters["kernel"] = estimator._matrix_kernel[0]
     del parameters["devices"]  # they belong to one process
     if not isinstance(parameters.get("random_state"), int | np.integer):
         parameters.pop("random_state", None)

@@ -27,9 +27,7 @@ _MOST_ROW_ENTRIES = 2**32  # that loading will fill with zeros around the suppor
 def model_fields(model: Model) -> Fields:
     if is_traced(model):
         raise ValueError("A traced model has no values to save. Return it from jit, then save it.")
-    # `vmap` hands NumPy rows back as they came, though the fit saw them in JAX's dtype.
-    rows = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model.rows)
-    host = to_numpy(model.replace(kernel=None, rows=rows))
+    host = to_numpy(model.replace(kernel=None))
     groups = _groups(host.support_list, model.n_classes or 1)
     support = np.flatnonzero((groups >= 0).reshape(-1, groups.shape[-1]).any(axis=0))
     is_precomputed = isinstance(model.kernel, Precomputed)

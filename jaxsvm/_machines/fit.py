@@ -119,7 +119,7 @@ def fit_multiclass(
     kernel: Any,
     X: Any,
     y: Any,
-    C: Any = 1.0,
+    C: Any = None,
     *,
     nu: Any = None,
     n_classes: int | None = None,
@@ -129,12 +129,15 @@ def fit_multiclass(
 ) -> Any:
     """Fit one C-SVC, or ν-SVC if `nu` is given, per pair of the labels 0 … n_classes − 1.
 
-    `n_classes` is needed only when y is traced. There may be at most 2,048 classes.
+    Give `C` or `nu`, not both; with neither, C is 1. `n_classes` is needed only when y is traced.
+    There may be at most 2,048 classes.
 
     >>> from jaxsvm import RBF
     >>> fit_multiclass(RBF(), [[0.0], [1.0], [2.0]], [0, 1, 2]).predict([[1.9]]).tolist()
     [2]
     """
+    if C is not None and nu is not None:
+        raise ValueError("fit_multiclass takes C for a C-SVC or nu for a nu-SVC, not both.")
     if n_classes is None and is_traced(y):
         raise ValueError("y is traced, so fit_multiclass needs n_classes.")
     if n_classes is None:
@@ -148,6 +151,7 @@ def fit_multiclass(
             f"n_classes must be an integer from 2 to {_MOST_CLASSES} that is not traced; "
             f"got {n_classes!r}."
         )
+    C = 1.0 if C is None else C
     formulation = formulations.CSVC(C) if nu is None else formulations.NuSVC(nu)
     return fit(formulation, kernel, X, y, sample_weight, solver, init, int(n_classes))
 
@@ -193,13 +197,22 @@ def fit(
         raise ValueError(failure_message(Status(status), training))
 
     rows = np.arange(n) if isinstance(training.kernel, Precomputed) else training.rows
-    # A copy, so that the model outlives changes to the caller's NumPy arrays.
-    rows = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else _on_device(x), rows)
+    # Copies, so that the model outlives changes to the caller's NumPy arrays.
+    rows = jax.tree.map(_on_device, rows)
+    kernel, formulation = jax.tree.map(_copied, (training.kernel, training.formulation))
     return Model(
-        training.kernel, training.formulation, rows, trained.coef, trained.intercept,
+        kernel, formulation, rows, trained.coef, trained.intercept,
         trained.support, info, width, n_classes,
     )  # fmt: skip
 
 
-def _on_device(array: np.ndarray) -> Any:
+def _on_device(array: Any) -> Any:
+    if isinstance(array, jax.Array):
+        return _copied(array)
     return jax.tree.map(jnp.array, carry(array))
+
+
+def _copied(value: Any) -> Any:
+    if is_traced(value):  # `vmap` hands an untouched argument back as it came, even from NumPy
+        return jnp.array(value)
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -19,6 +19,7 @@ class Formulation(Record):
     name: ClassVar[str]
     is_classifier: ClassVar[bool] = False
     is_regressor: ClassVar[bool] = False
+    flags_outliers: ClassVar[bool] = False  # so the sign of f matters on the boundary itself
 
     def dual(self, y: Array, weight: Array, shards: Shards) -> Dual:
         raise NotImplementedError
@@ -156,10 +157,12 @@ class OneClass(Formulation):
 
     nu: Any
     name = "one_class"
+    flags_outliers = True
 
     def dual(self, y: Array, weight: Array, shards: Shards) -> Dual:
         total = self.nu * shards.sum(weight.sum())
-        unit_range = jnp.array([0.0, 1.0])
+        # The offset is at one end of the KKT gap, not in its middle, so the gap is halved.
+        unit_range = jnp.array([0.0, 0.5])
         return Dual(0 * weight, 0 * weight, weight, total[None], None, unit_range, shards=shards)
 
 

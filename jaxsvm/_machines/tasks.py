@@ -82,9 +82,24 @@ def begin_tasks(source: Source, tasks: Task, solver: Solver, status: Any) -> tup
 def conclude_tasks(tasks: Task, problems: Problem, states: State) -> tuple[Solution, Outcome]:
     def one(task: Task, problem: Problem, state: State) -> tuple[Solution, Outcome]:
         solution = Solution.at(problem.dual, state.beta, state.f, state.steps, state.status)
+        if task.formulation.flags_outliers:
+            level = _level_of_inliers(problem.dual, state)
+            solution = solution.replace(levels=jnp.maximum(solution.levels, level))
         return solution, outcome_of(task.formulation, problem.dual, solution)
 
     return map_members(lambda member: one(*member), (tasks, problems, states))
+
+
+def _level_of_inliers(dual: Dual, state: State) -> Array:
+    """The lowest level at which every row below its upper bound is surely an inlier.
+
+    The other rows hold at most ν of the weight. At the mean level, half of the free rows would be
+    outliers too. The two levels meet as tol falls, so they have one derivative.
+    """
+    error = jnp.where(jnp.isfinite(state.error), state.error, 0)  # unknown if a fit is cut short
+    top, _ = dual.extremes(state.beta, dual.gradient(state.f), dual.per_variable(error))
+    # A prediction sums in another order, and so rounds differently.
+    return top + jnp.clip(16 * state.floor, 0.01 * state.tolerance, state.tolerance)
 
 
 def outcome_of(formulation: Formulation, dual: Dual, solution: Solution) -> Outcome:

@@ -129,10 +129,13 @@ def _begin(
     if training.n_classes:
         is_label = (y == jnp.round(y)) & (y >= 0) & (y < training.n_classes)
         status = jnp.where(shards.sum(jnp.sum(~is_label)) > 0, Status.INVALID_Y, status)
-    if training.is_narrow and source.scale64 is not None:
+    if source.scale64 is not None:
         # Coefficients are about the inverse of the kernel's values, and would flush to zero.
+        limit = 1e30 if training.is_narrow else 1e300
         largest = shards.max(jnp.max(source.scale64, where=training.weight > 0, initial=0)) ** 2
-        status = jnp.where((status == Status.CONVERGED) & (largest > 1e30), Status.OVERFLOW, status)
+        status = jnp.where(
+            (status == Status.CONVERGED) & (largest > limit), Status.OVERFLOW, status
+        )
     # Returning the rows would copy them.
     return source.replace(rows=None), tasks, *begin_tasks(source, tasks, solver, status)
 

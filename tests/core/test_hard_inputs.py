@@ -1,5 +1,6 @@
 """Inputs that break other SVM libraries."""
 
+import jax
 import numpy as np
 import pytest
 import reference
@@ -13,38 +14,49 @@ KERNEL, TIGHT = js.RBF(0.7), js.SMO(tol=1e-7)
 EACH_SOLVER = pytest.mark.parametrize("solver", SOLVERS, ids=class_name)
 
 
-def assert_converges_or_names_the_scale(name, kernel, X, y, **parameters):
-    try:
-        model = fit(name, kernel, X, y, **parameters)
-    except ValueError as error:
-        assert "scale" in str(error)
-        return
-    assert np.isfinite(model.decision_function(X)).all()
-    if model.info.converged:
-        reference.assert_optimal(name, kernel, X, y, model.exact_coef, **parameters)
-    else:
-        assert "scale" in js.Status(int(model.info.status)).message
+def assert_solved(name, kernel, X, y, **parameters):
+    model = fit(name, kernel, X, y, **parameters)
+    assert model.info.converged and np.isfinite(model.decision_function(X)).all()
+    reference.assert_optimal(name, kernel, X, y, model.exact_coef, **parameters)
 
 
 def test_iris_with_a_huge_polynomial():
     X, species = load_iris(return_X_y=True)
-    y = np.where(species == 1, 1, -1)
-    assert_converges_or_names_the_scale("svc", js.Polynomial(4000, 0, 7), X, y, C=1.0)
+    kernel, y = js.Polynomial(4000, 0, 7), np.where(species == 1, 1, -1)
+    with pytest.raises(ValueError, match="scale.*above 1e30 with JAX's 64-bit flag off"):
+        js.fit_svc(kernel, X, y)
+    with jax.enable_x64():
+        assert_solved("svc", kernel, X, y, C=1.0)
 
 
 def test_degree_30_on_many_unscaled_columns():
-    wide = np.random.default_rng(0).uniform(0, 1, (N, 380))
-    for size in (1, 1e2, 1e5):
-        assert_converges_or_names_the_scale("svc", js.Polynomial(1, 0, 30), size * wide, y, C=1.0)
+    kernel, wide = js.Polynomial(1, 0, 30), np.random.default_rng(0).uniform(0, 1, (N, 380))
+    assert_solved("svc", kernel, 0.2 * wide, y, C=1.0)  # its values reach 1e22
+    with pytest.raises(ValueError, match="scale.*above 1e30 with JAX's 64-bit flag off"):
+        js.fit_svc(kernel, wide, y)
+    with jax.enable_x64():
+        for size in (1, 1e2):  # 1e64 and 1e184
+            assert_solved("svc", kernel, size * wide, y, C=1.0)
+        with pytest.raises(ValueError, match="overflow"):
+            js.fit_svc(kernel, 1e5 * wide, y)
 
 
 def test_nu_svc_with_two_rows_that_nearly_coincide():
-    rows, labels = X[:6].copy(), np.array([1, -1, 1, -1, 1, -1])
+    kernel, labels = js.Polynomial(1, 10, 3), np.array([1, -1, 1, -1, 1, -1])
+
+    def rows(distance):
+        return np.vstack([X[0], X[0] + distance, X[2:6]])
+
     for distance in (1e-3, 1e-6, 1e-9, 0):
-        rows[1] = rows[0] + distance
-        for nu in (0.2, 0.5):
-            kernel = js.Polynomial(1, 10, 3)
-            assert_converges_or_names_the_scale("nu_svc", kernel, rows, labels, nu=nu)
+        assert_solved("nu_svc", kernel, rows(distance), labels, nu=0.5)
+    # Below ν = 1/3 the two rows can be the whole support, and the margin falls with their distance.
+    assert_solved("nu_svc", kernel, rows(1e-3), labels, nu=0.2)
+    model = js.fit_nu_svc(kernel, rows(1e-6), labels, 0.2)
+    assert model.info.status == js.Status.PRECISION_LIMIT
+    np.testing.assert_array_equal(model.predict(rows(1e-6)), labels)
+    for distance in (1e-9, 0):
+        with pytest.raises(ValueError, match="the margin is zero"):
+            js.fit_nu_svc(kernel, rows(distance), labels, 0.2)
 
 
 @EACH_SOLVER

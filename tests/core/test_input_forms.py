@@ -51,7 +51,7 @@ def test_unsupported_sparse_rows(kernel, rows, message):
         js.fit_svc(kernel, rows, y)
 
 
-@pytest.mark.parametrize("name", ["svc", "multiclass"])
+@pytest.mark.parametrize("name", ["svc", "nu_svr", "multiclass"])
 def test_precomputed(name):
     X, y = problem(name)
     model = fit(name, js.Precomputed(), reference.gram(KERNEL, X), y, solver=TIGHT)

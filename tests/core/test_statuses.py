@@ -164,6 +164,20 @@ def test_malformed_classes(labels, n_classes, message):
         js.fit_multiclass(js.RBF(), X, labels, n_classes=n_classes)
 
 
+def test_multiclass_takes_c_or_nu_but_not_both():
+    arguments = js.RBF(), X, np.arange(N) % 3
+    for call in (
+        lambda: js.fit_multiclass(*arguments, C=2.0, nu=0.3),
+        lambda: js.fit_multiclass(*arguments, 1.0, nu=0.3),
+        lambda: js.cv_loss(js.fit_multiclass, *arguments, C=2.0, nu=0.3),
+        lambda: jax.jit(lambda C: js.fit_multiclass(*arguments, C, nu=0.3))(2.0),
+    ):
+        with pytest.raises(ValueError, match="C for a C-SVC or nu for a nu-SVC, not both"):
+            call()
+    neither, default = js.fit_multiclass(*arguments), js.fit_multiclass(*arguments, 1.0)
+    np.testing.assert_array_equal(neither.coef, default.coef)
+
+
 def test_a_model_refuses_other_shapes():
     model = js.fit_svc(js.RBF(), X, y)
     with pytest.raises(ValueError, match="Z has 3 columns, but 2 are expected"):

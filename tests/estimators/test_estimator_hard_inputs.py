@@ -1,13 +1,10 @@
 """Inputs that break other libraries, through the estimators."""
 
-import warnings
-
 import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets
-from sklearn.exceptions import ConvergenceWarning
 
 import jaxsvm as js
 
@@ -17,31 +14,32 @@ FIVE_POINTS = [[1, 2], [2, 1], [4, 5], [5, 4], [6, 6]]
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
 
-def assert_ends_well(model, rows, labels):
-    """A finite model that converged, or a message that names the scale."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        try:
-            model.fit(rows, labels)
-        except ValueError as error:
-            assert "scale" in str(error)
-            return
-    assert all("scale" in str(w.message) for w in caught if w.category is ConvergenceWarning)
-    assert np.isfinite(model.decision_function(rows)).all()
+def assert_solved(name, model, rows, labels, **parameters):
+    """A fit of two classes that meets the accuracy contract."""
+    coef = np.zeros(len(rows))
+    model.fit(rows, labels)
+    coef[model.support_] = model.dual_coef_[0]
+    assert model.fit_status_ == 0 and np.isfinite(model.decision_function(rows)).all()
+    reference.assert_optimal(name, model.kernel_, rows, 2 * labels - 1, coef, **parameters)
 
 
 def test_iris_with_a_huge_polynomial():
     rows, labels = datasets.load_iris(return_X_y=True)
-    assert_ends_well(js.SVC(kernel="poly", degree=7, gamma=4000), rows, labels)
+    model = js.SVC(kernel="poly", degree=7, gamma=4000).fit(rows, labels)
+    assert model.fit_status_ == 0 and np.isfinite(model.decision_function(rows)).all()
+    assert_array_equal(model.predict(rows), labels)
 
 
 def test_degree_30_on_many_unscaled_columns():
     rows = np.random.default_rng(0).uniform(0, 1000, (40, 380))
-    assert_ends_well(js.SVC(kernel="poly", degree=30, gamma="auto"), rows, y)
+    model = js.SVC(kernel="poly", degree=30, gamma="auto")
+    assert_solved("svc", model, rows, y, C=1.0)
+    assert_array_equal(model.predict(rows), y)
 
 
 def test_nu_svc_with_two_rows_that_nearly_coincide():
-    rows = np.vstack([X[:5], X[4] + 1e-9])
-    assert_ends_well(js.NuSVC(kernel="poly", coef0=10), rows, [0, 1, 0, 1, 0, 1])
+    rows, labels = np.vstack([X[:5], X[4] + 1e-9]), np.arange(6) % 2
+    assert_solved("nu_svc", js.NuSVC(kernel="poly", coef0=10), rows, labels, nu=0.5)
 
 
 @pytest.mark.parametrize(
