@@ -1,13 +1,18 @@
 """The benchmark's jobs and their data. Importing this needs neither JAX nor a data folder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmark_generators import Data, ball, documents, generated, long_tail, normal, sparse_uniform
 
+Source = str | Callable[[], Data]  # a data set's name, or a generator
 CACHE_SIZE = 4000  # MB, for every library unless a job sets its own
 LIBSVM_KERNELS = ("linear", "poly", "rbf", "sigmoid")
+HELD_OUT = 200  # rows that a job of the compile group predicts, beyond those that it fits
 
 
 @dataclass(frozen=True)
@@ -16,17 +21,27 @@ class Job:
 
     name: str
     group: str
-    data: str
+    data: Source
     scaling: str | None  # a key of `SCALINGS`
     model: str
     params: dict[str, Any]
     n_rows: int | None = None  # use only the first rows
     grid: dict[str, Any] = field(default_factory=dict)
     published: dict[str, float] = field(default_factory=dict)
+    width: int | None = None  # use only the first columns
+    n_classes: int | None = None  # take the labels modulo this
+    script: str | None = None  # what to run, in a group that has several scripts
+    after: "Job | None" = None  # runs once beforehand, in the same process
+    target: float | None = None  # seconds
+    time_limit: float | None = None  # seconds for each process
 
     @property
     def settings(self) -> dict[str, Any]:
         return {"kernel": "rbf", "tol": 1e-3, "cache_size": CACHE_SIZE, **self.params}
+
+    @property
+    def kernel_params(self) -> dict[str, Any]:
+        return {k: v for k, v in self.params.items() if k in ("gamma", "coef0", "degree")}
 
 
 def _fit(name: str, data: str, scaling: str | None, model: str = "SVC", **params: Any) -> Job:
@@ -72,6 +87,31 @@ def _again(group: str, *names: str, **changes: Any) -> list[Job]:
     return [replace(job, name=f"{job.name}-{group}", group=group, **changes) for job in chosen]
 
 
+def _everyday(name: str, n_rows: int = 4000, data: str = "spambase", model: str = "SVC") -> Job:
+    return Job(name, "everyday", data, "z", model, {}, n_rows, script=name)
+
+
+_FIRST_FIT = Job("first", "reuse", "letter", "unit", "SVC", _KERNELS["rbf"], 2000, n_classes=2)
+
+
+def _reuse(name: str, target: float, **changes: Any) -> Job:
+    return replace(_FIRST_FIT, name=f"{name}-reuse", after=_FIRST_FIT, target=target, **changes)
+
+
+def _compile(script: str, n: int, after: Job | None = None) -> Job:
+    name, params = f"{script}-{n}", {"C": 10, "gamma": 0.1}
+    return Job(
+        name, "compile", "magic04", "z", "SVC", params, n + HELD_OUT, script=script, after=after
+    )
+
+
+def _awkward(
+    name: str, data: Source, scaling: str | None = None, n_rows: int | None = None,
+    model: str = "SVC", n_classes: int | None = None, **params: Any,
+) -> Job:  # fmt: skip
+    return Job(name, "awkward", data, scaling, model, params, n_rows, n_classes=n_classes)
+
+
 _ALL = [
     *_FITS,
     Job("guide-grid", "search", "svmguide1", "z", "SVC", {}, grid=_GUIDE_GRID),
@@ -92,11 +132,39 @@ _ALL = [
     _published("guide1-scaled", "svmguide1", "range", 1, 1 / 4, right=3846, objective=507.307),
     _published("guide1-tuned", "svmguide1", "range", 2, 2, right=3875),
     _published("guide3-tuned", "svmguide3", "range", 128, 0.125, right=36),
-    Job("wide-sparse", "memory", "wide", None, "SVC", {"C": 1, "gamma": 1.0, "cache_size": 500}),
-    Job("million", "memory", "million", None, "SVC", {"C": 10, "gamma": 0.1, "cache_size": 500}),
+    Job("wide-sparse", "memory", partial(sparse_uniform, 20_000, 50_000, 0.002), None, "SVC",
+        {"C": 1, "gamma": 1.0, "cache_size": 500}),
+    Job("million", "memory", partial(ball, 1_000_000, 8), None, "SVC",
+        {"C": 10, "gamma": 0.1, "cache_size": 500}),
+    *_again("first-call", *(job.name for job in _FITS)),
+    _everyday("rfe", 800),
+    *map(_everyday, ["curve", "one-hot", "random", "halving"]),
+    _everyday("kernels", data="california_housing", model="SVR"),
+    *(_reuse(f"{n}-rows", 0.1, n_rows=n) for n in (300, 2100, 9000)),
+    *(_reuse(model, 0.1, model=model) for model in ("NuSVC", "SVR", "NuSVR", "OneClassSVM")),
+    *(_reuse(f"{n}-classes", 0.1, n_classes=n) for n in (3, 26)),
+    *(_reuse(f"{n}-columns", 0.25, width=n) for n in (5, 15)),
+    *(_reuse(k, 0.25, params={"kernel": k, **_KERNELS[k]}) for k in _KERNELS if k != "rbf"),
+    replace(_FIRST_FIT, name="loaded", script="loaded", target=0.02),
+    *(_compile(script, n) for script in ("jit-fit", "jit-grad") for n in (25, 500, 1000, 10_000)),
+    _compile("eager-grad", 500),
+    _compile("eager-grad", 510, after=_compile("eager-grad", 500)),
+    _awkward("wide-binary", "mnist", "pixels", 10_000, n_classes=2, C=4, gamma=0.02),
+    _awkward("wide-multi", "mnist", "pixels", 10_000, C=4, gamma=0.02),
+    _awkward("wide-linear", "mnist", "pixels", 5000, n_classes=2, kernel="linear", C=0.1),
+    _awkward("very-wide", partial(normal, 1000, 20_000), C=10),
+    _awkward("all-support", "magic04", "z", 10_000, C=10, gamma=30),
+    _awkward("many-free", "magic04", "z", C=1000, gamma=1),
+    _awkward("no-tube", "california_housing", "z", 8000, "SVR", C=100, gamma=0.5, epsilon=0),
+    _awkward("small-nu", "magic04", "z", 8000, "NuSVC", nu=0.05, gamma=0.1),
+    _awkward("text-rbf", partial(documents, 6000, 30_000, 2), C=10),
+    _awkward("text-linear", partial(documents, 6000, 30_000, 2), kernel="linear", C=1),
+    _awkward("mid", "spambase", "z", 1000, C=1),
+    _awkward("mid-multi", "letter", "z", 2000, C=10),
+    _awkward("hashed", partial(sparse_uniform, 2000, 2**20, 30 / 2**20), C=1),
+    _awkward("long-tail", long_tail, C=1),
 ]  # fmt: skip
 JOBS = {job.name: job for job in _ALL}
-GROUPS = list(dict.fromkeys(job.group for job in _ALL))
 
 # Rows, columns and classes (0 for regression) of the stand-ins that are used without a data folder.
 _SHAPES = {
@@ -121,12 +189,16 @@ SCALINGS = {
 }
 
 
-def load(job: Job, folder: Path | None) -> tuple[Any, np.ndarray]:
+def load(job: Job, folder: Path | None) -> Data:
     """The job's shuffled, scaled float64 rows and its targets; generated if there is no folder."""
     X, y = _read(job, folder)
     order = np.random.default_rng(0).permutation(len(y))[: job.n_rows]
     X, y = X[order].astype(float, copy=False), y[order].astype(float)
-    if job.model == "SVR":
+    if job.width:
+        X = X[:, : job.width].copy()
+    if job.n_classes:
+        y %= job.n_classes
+    if job.model.endswith("SVR"):
         y = (y - y.mean()) / y.std()
     return _scaled(job, X, X), y
 
@@ -149,13 +221,11 @@ def _scaled(job: Job, X: Any, training_rows: Any) -> Any:
     return X
 
 
-def _read(job: Job, folder: Path | None) -> tuple[Any, np.ndarray]:
-    if job.data == "wide":
-        return _generated_text(20_000, 50_000, 0.002)
-    if job.data == "million":
-        return _generated_ball(1_000_000, 8)
+def _read(job: Job, folder: Path | None) -> Data:
+    if callable(job.data):
+        return job.data()
     if folder is None and job.data == "reuters":
-        return _generated_text(2000, 9947, 0.005)
+        return sparse_uniform(2000, 9947, 0.005)
     if folder is None:
         X, y = generated(*_SHAPES[job.data])
         return (255 * X if job.scaling == "pixels" else X), y
@@ -167,32 +237,3 @@ def _read(job: Job, folder: Path | None) -> tuple[Any, np.ndarray]:
         return X, y
     with np.load(folder / f"{job.data}.npz") as file:
         return file["X"], file["y"]
-
-
-def generated(n_rows: int, width: int, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Overlapping clusters in at most ten dimensions, mapped linearly to `width` columns."""
-    rng, rank = np.random.default_rng(1), min(width, 10)
-    cluster = rng.integers(4 * max(n_classes, 1), size=n_rows)
-    centres = rng.normal(size=(cluster.max() + 1, rank))
-    points = centres[cluster] + rng.normal(scale=rank / 16, size=(n_rows, rank))
-    X = points @ rng.normal(scale=width**-0.5, size=(rank, width))
-    if n_classes:
-        return X, cluster % n_classes
-    return X, np.sin(points[:, 0]) * points[:, 1] + rng.normal(scale=0.3, size=n_rows)
-
-
-def _generated_text(n_rows: int, width: int, density: float) -> tuple[Any, np.ndarray]:
-    from scipy import sparse
-    from sklearn.preprocessing import normalize
-
-    rng = np.random.default_rng(1)
-    X = normalize(sparse.random_array((n_rows, width), density=density, format="csr", rng=rng))
-    return X, X @ rng.normal(size=width) > 0
-
-
-def _generated_ball(n_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two classes that a sphere nearly separates, which gives a few thousand support vectors."""
-    rng = np.random.default_rng(1)
-    X, y = rng.normal(size=(n_rows, width)), rng.integers(2, size=n_rows)
-    radius = 2 + 1.5 * y + rng.normal(scale=0.23, size=n_rows)
-    return X * (radius / np.linalg.norm(X, axis=1))[:, None], y

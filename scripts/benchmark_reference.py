@@ -1,6 +1,7 @@
 """Kernels and the KKT gap in float64 NumPy, for any library's fitted estimator."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ _CACHED_ENTRIES = 2**16
 
 def kernel_matrix(job: Job, X: Any, Z: Any) -> np.ndarray:
     """K(X, Z), by scikit-learn where it has the kernel."""
-    name = job.settings["kernel"]
-    params = {k: v for k, v in job.params.items() if k in ("gamma", "coef0", "degree")}
+    name, params = job.settings["kernel"], job.kernel_params
     if name not in ("anova", "intersection"):
         return pairwise_kernels(X, Z, metric=name, **params)
     values, columns = np.zeros((len(X), len(Z))), np.ascontiguousarray(Z.T)
@@ -51,11 +51,19 @@ def _two_class_gap(job: Job, sign: np.ndarray, beta: np.ndarray, f: np.ndarray) 
     return max(_gap((sign - f)[i], beta[i], lower[i], upper[i]) for i in groups)
 
 
+def _with_default_gamma(job: Job, X: Any) -> Job:
+    """The job with the estimators' default, "scale", as a number."""
+    if "gamma" in job.params or job.settings["kernel"] in ("linear", "intersection"):
+        return job
+    variance = X.var() if isinstance(X, np.ndarray) else X.multiply(X).mean() - X.mean() ** 2
+    return replace(job, params=job.params | {"gamma": 1 / (X.shape[1] * variance)})
+
+
 def kkt_gap(job: Job, estimator: Any, X: Any, y: np.ndarray) -> float:
     """The largest violation of the optimality conditions, in the decision function's units."""
     X, support, coef = X.astype(float, copy=False), estimator.support_, estimator.dual_coef_
     coef = np.asarray(coef.toarray() if hasattr(coef, "toarray") else coef, float)
-    support = np.asarray(support, int)
+    job, support = _with_default_gamma(job, X), np.asarray(support, int)
     beta = np.zeros((len(coef), len(y)))
     beta[:, support] = coef
     if len(coef) > 1:
@@ -63,6 +71,9 @@ def kkt_gap(job: Job, estimator: Any, X: Any, y: np.ndarray) -> float:
     f, beta = _expansion(job, X, support, coef[0]), beta[0]
     if job.model == "OneClassSVM":
         return _gap(-f, beta, 0.0, 1.0)
+    if job.model == "NuSVR":
+        C = job.params["C"]
+        return max(_gap(y - f, beta.clip(min=0), 0.0, C), _gap(y - f, beta.clip(max=0), -C, 0.0))
     if job.model == "SVR":
         side, C = np.repeat([1.0, -1.0], len(y)), job.params["C"]
         g = np.tile(y - f, 2) - side * job.params["epsilon"]
