@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxsvm._core.record import Record, describe, is_traced
 
 _PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a generic block holds
-_FAST_FORMS = ("prepare", "block", "rounding", "entry_cost")
+_FAST_FORMS = ("prepare", "block", "rounding", "entry_cost", "is_positive_semidefinite")
 _FORMULA = {"__call__", "term", "link", "shifted", "feature_weights", "combine", "parts"}
 
 
@@ -89,6 +89,10 @@ class Kernel(Record):
     def entry_cost(self, width: int) -> float:
         """Roughly the nanoseconds per entry on a CPU, which steers what is stored."""
         return 1.0 + 0.3 * width
+
+    def is_positive_semidefinite(self) -> bool:
+        """Whether every Gram matrix that a fit accepts is sure to be. No leaf may be traced."""
+        return False
 
     def walk(self) -> Iterator["Kernel"]:
         """This kernel and all the kernels inside it."""
@@ -190,6 +194,9 @@ class Combination(Kernel):
 
     def entry_cost(self, width: int) -> float:
         return sum(part.entry_cost(width) for part in self.parts)
+
+    def is_positive_semidefinite(self) -> bool:
+        return all(part.is_positive_semidefinite() for part in self.parts)
 
 
 class Sum(Combination):

@@ -94,6 +94,9 @@ class Additive(Kernel):
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.04 * width
 
+    def is_positive_semidefinite(self) -> bool:
+        return True
+
 
 def _inner_products(left: Array, right: Array, weights: Array) -> Array:
     """Σ weights·x·z for every pair. The side with fewer rows takes the weights."""
@@ -138,6 +141,9 @@ class Polynomial(DotProduct):
     def link_rounding(self, magnitude: Array) -> Array:
         return (self.degree + 1) * (magnitude + jnp.abs(self.coef0)) ** self.degree
 
+    def is_positive_semidefinite(self) -> bool:
+        return bool(np.all(np.asarray(self.coef0) >= 0))
+
 
 class Sigmoid(DotProduct):
     """tanh(γ x·z + coef0), which is not positive semi-definite."""
@@ -151,6 +157,9 @@ class Sigmoid(DotProduct):
 
     def link_rounding(self, magnitude: Array) -> Array:
         return 4 + magnitude + jnp.abs(self.coef0)
+
+    def is_positive_semidefinite(self) -> bool:
+        return False
 
 
 class Decaying(Additive):

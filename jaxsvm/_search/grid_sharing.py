@@ -6,12 +6,13 @@ These are whitelists. A search that is not wholly within them is run by scikit-l
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 from sklearn import get_config
 from sklearn.base import is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, get_tags
 
-from jaxsvm._estimators.kernels import is_matrix_callable
+from jaxsvm._estimators.kernels import named_kernel
 from jaxsvm._estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from jaxsvm._kernels.base import is_kernel
 from jaxsvm._search.grid_scores import METRIC_SCORER
@@ -36,11 +37,17 @@ def can_share(models: list[Any], inputs: Inputs, splits: list[Split]) -> bool:
     if not all(len(test) and 0 < len(train) == len(np.unique(train)) for train, test in splits):
         return False
     try:
+        svms = [last_step(model) for model in models]
+        # An indefinite kernel's dual has several KKT points, and the start decides among them.
+        if any(_may_be_indefinite(svm) for svm in svms if not svm._is_precomputed):
+            return False
         # A bad row must fail only the splits that hold it. The tags say all that the check needs.
         kinds = {
             (has_earlier_steps(model), repr(get_tags(last_step(model)))): model for model in models
         }
-        return all(_suits_every_row(model, inputs, splits) for model in kinds.values())
+        if not all(_suits_every_row(model, inputs, splits) for model in kinds.values()):
+            return False
+        return not any(svm._is_precomputed for svm in svms) or _is_positive_semidefinite(inputs.X)
     except (TypeError, ValueError):
         return False
 
@@ -68,10 +75,18 @@ def _is_plain_model(model: Any, inputs: Inputs) -> bool:
     # Where a limit stops a fit depends on where it started.
     if getattr(svm.solver, "max_iter", svm.max_iter) not in (None, -1):
         return False
-    if not steps:
-        return not is_matrix_callable(svm.kernel, inputs.X)
-    is_function = callable(svm.kernel) and not is_kernel(svm.kernel)
-    return not (is_function or any(get_tags(each).input_tags.pairwise for each in (model, svm)))
+    return not (steps and any(get_tags(each).input_tags.pairwise for each in (model, svm)))
+
+
+def _may_be_indefinite(svm: Any) -> bool:
+    try:
+        svm._check_params()
+    except ValueError:  # it fails in either search, before anything is solved
+        return False
+    kernel = svm.kernel
+    if isinstance(kernel, str):  # any gamma gives the same answer, so no rows are needed
+        kernel = named_kernel(kernel, 1.0, float(svm.coef0), svm.degree, None, np.empty(0))
+    return not (is_kernel(kernel) and kernel.is_positive_semidefinite())
 
 
 def _suits_every_row(model: Any, inputs: Inputs, splits: list[Split]) -> bool:
@@ -96,3 +111,14 @@ def _is_symmetric(X: Any) -> bool:
     return X.shape[0] == X.shape[1] and all(
         np.abs(X[i] - X[:, i]).max() <= rounding for i in range(len(X))
     )
+
+
+def _is_positive_semidefinite(X: Any) -> bool:
+    """Of a symmetric matrix, to within float32's rounding. It takes one copy of X."""
+    K = np.array(X, np.float64, order="F")
+    # Errors of a few ε in each entry move the eigenvalues by about √n times that. Each row gets a
+    # ridge of its own size, so that one large row cannot hide the others' negative eigenvalues.
+    ridge = 8 * np.sqrt(len(K)) * float(np.finfo(np.float32).eps)
+    np.fill_diagonal(K, (1 + ridge) * K.diagonal() + np.finfo(np.float64).tiny)  # a row may be 0
+    factor, failure = lapack.dpotrf(K, lower=True, clean=False, overwrite_a=True)
+    return not failure and bool(np.isfinite(factor.diagonal()).all())

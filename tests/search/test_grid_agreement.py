@@ -202,7 +202,8 @@ def test_sparse_rows():
     assert sp.issparse(ours.best_estimator_.support_vectors_)
 
 
-def test_all_kernel_families_in_one_grid():
+@pytest.mark.parametrize("is_sigmoid", [False, True])  # with it, no candidate would share work
+def test_all_kernel_families(is_sigmoid):
     kernels = {
         "linear": js.Linear(),
         "poly": js.Polynomial(0.5, 0, 3),
@@ -213,6 +214,7 @@ def test_all_kernel_families_in_one_grid():
         "chi2": js.ChiSquare(0.5),
         "intersection": js.HistogramIntersection(),
     }
+    kernels = {name: k for name, k in kernels.items() if (name == "sigmoid") == is_sigmoid}
     given = [kernel if name in ("rbf", "sigmoid") else name for name, kernel in kernels.items()]
     options = {"cv": 3, "scoring": HINGE, "refit": False}
     ours = js.GridSearchCV(js.SVC(gamma=0.5), {"kernel": given}, **options).fit(X, LABELS)

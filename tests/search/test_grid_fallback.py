@@ -15,19 +15,21 @@ from sklearn import config_context, model_selection, svm
 from sklearn.base import BaseEstimator, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, make_scorer
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import rbf_kernel, sigmoid_kernel
 from sklearn.model_selection import KFold, ShuffleSplit
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler, scale
 
 import jaxsvm as js
+from jaxsvm._search import grid_sharing
+from jaxsvm._search.grid_tables import Inputs, Split
 from jaxsvm._selection.pool import Pool
 
 
@@ -188,6 +190,99 @@ def test_searches_that_cannot_share(name, shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     compare(**{"estimator": SVC, "grid": C, "refit": False} | SEARCHES[name])
     assert not shared
+
+
+@pytest.mark.parametrize("kernel", ["sigmoid", "precomputed"])
+def test_an_indefinite_kernel_gets_the_scores_of_separate_fits(kernel, shared):
+    rows, y = load_iris(return_X_y=True)
+    rows = scale(rows) if kernel == "sigmoid" else sigmoid_kernel(scale(rows), coef0=0)
+    compare(js.SVC(kernel=kernel, tol=1e-8), {"C": [0.01, 0.1, 0.3, 1]}, y, rows, cv=5, refit=False)
+    assert not shared
+
+
+def can_share(*models, X=X):
+    return grid_sharing.can_share(list(models), Inputs(X, LABELS, None, {}), [Split(*HALVES[0])])
+
+
+class Renamed(js.RBF):
+    pass
+
+
+class Negated(js.RBF):
+    def link(self, total):
+        return -super().link(total)
+
+
+class Difference(type(js.RBF() + js.RBF())):
+    def combine(self, left, right):
+        return left - right
+
+
+class Dot(js.Kernel):
+    def __call__(self, x, z):
+        return x @ z
+
+
+SEMIDEFINITE = [
+    *(js.Linear(), js.Polynomial(), js.Polynomial(coef0=1), js.RBF(), js.Laplacian(), js.ANOVA()),
+    *(js.ChiSquare(), js.HistogramIntersection(), Renamed(), 2 * js.RBF() * js.ANOVA() + js.RBF()),
+]
+DOUBTFUL = [
+    *(js.Sigmoid(), js.Polynomial(coef0=-1), Dot(), Negated(), Difference(js.RBF(), js.Linear())),
+    *(js.RBF() + js.Sigmoid(), js.RBF() * (2 * Dot()), js.RBF() + (lambda x, z: x @ z)),
+]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"), [(k, True) for k in SEMIDEFINITE] + [(k, False) for k in DOUBTFUL]
+)
+def test_only_kernels_that_are_surely_semidefinite_share(kernel, expected):
+    assert kernel.is_positive_semidefinite() is expected
+    assert can_share(SVC, js.SVC(kernel=kernel)) == expected
+    assert can_share(make_pipeline(StandardScaler(), js.SVC(kernel=kernel))) == expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "coef0", "expected"),
+    [
+        ("poly", 0, True),
+        ("poly", -1, False),
+        ("rbf", -1, True),
+        ("sigmoid", 1, False),
+        (js.Polynomial(), -1, True),  # an object has its own coef0
+        (lambda x, z: x @ z, 0, False),
+        (rbf_kernel, 0, False),
+    ],
+)
+def test_named_kernels_take_the_estimators_coef0_and_functions_never_share(kernel, coef0, expected):
+    assert can_share(js.SVC(kernel=kernel, coef0=coef0)) == expected
+
+
+# Each has whether it shares work, and the matrix.
+MATRICES = {
+    "full rank": (True, K),
+    "low rank": (True, X @ X.T),
+    "low rank in float32": (True, (X @ X.T).astype(np.float32)),
+    "small": (True, 1e-30 * X @ X.T),
+    "a row of zeros": (True, changed(X, 3, 0) @ changed(X, 3, 0).T),
+    "integers": (True, np.outer(CLASSES, CLASSES)),
+    "slightly indefinite": (False, X @ X.T - 1e-3 * np.eye(60)),
+    "small and indefinite": (False, 1e-30 * (K - 0.5 * np.eye(60))),
+    "indefinite beside a large entry": (False, changed(K - 0.5 * np.eye(60), (0, 0), 1e12)),
+    "a diagonal of zeros": (False, 1e200 * (K - np.diag(K.diagonal()))),
+}
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_a_precomputed_matrix_is_factorised_once_and_left_alone(name, monkeypatch):
+    expected, matrix = MATRICES[name]
+    given, calls, factorise = np.array(matrix, order="F"), [], grid_sharing.lapack.dpotrf
+    monkeypatch.setattr(
+        grid_sharing.lapack, "dpotrf", lambda *a, **k: calls.append(1) or factorise(*a, **k)
+    )
+    models = js.SVC(kernel="precomputed"), js.NuSVC(kernel=js.Precomputed())
+    assert can_share(*models, X=given) == expected
+    assert len(calls) == 1 and np.array_equal(given, matrix)
 
 
 @pytest.mark.filterwarnings("ignore")

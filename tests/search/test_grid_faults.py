@@ -27,18 +27,34 @@ def test_invalid_candidates_are_reported_and_leave_the_others_alone():
     alone = search({"C": [1e-3, 1e3]}).fit(X, LABELS).cv_results_["mean_test_score"]
     grid = [
         {"C": [1e-3, -1, 1e3]},
-        {"kernel": ["cubic", js.RBF(-1), js.RBF(np.ones(3)), Unsummed()]},
+        {"kernel": ["cubic", js.RBF(-1), js.RBF(np.ones(3))]},
         {"kernel": [js.Polynomial()], "kernel__degree": [-1]},
     ]
-    with pytest.warns(FitFailedWarning, match="6 of 8 candidates failed"):
+    with pytest.warns(FitFailedWarning, match="5 of 7 candidates failed"):
         fitted = search(grid, error_score=2.0).fit(X, LABELS)
     results = fitted.cv_results_
-    assert list(results["mean_test_score"]) == [alone[0], 2, alone[1], 2, 2, 2, 2, 2]
-    assert list(results["status"] == "converged") == [1, 0, 1, 0, 0, 0, 0, 0]
-    assert list(results["rank_test_score"]) == [2, 3, 1, 3, 3, 3, 3, 3]
+    assert list(results["mean_test_score"]) == [alone[0], 2, alone[1], 2, 2, 2, 2]
+    assert list(results["status"] == "converged") == [1, 0, 1, 0, 0, 0, 0]
+    assert list(results["rank_test_score"]) == [2, 3, 1, 3, 3, 3, 3]
     assert fitted.best_params_ == {"C": 1e3}
-    causes = ["", "'C'", "", "'kernel'", "negative", "4 features", "one number", "degree"]
+    causes = ["", "'C'", "", "'kernel'", "negative", "4 features", "degree"]
     assert all(cause in text for cause, text in zip(causes, results["message"], strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:One or more")
+def test_a_faulty_kernel_of_the_users_fails_only_its_candidate():
+    with pytest.warns(FitFailedWarning, match="3 fits failed"):
+        results = search({"kernel": ["rbf", Unsummed()]}).fit(X, LABELS).cv_results_
+    assert list(results["status"]) == ["converged", "failed"]
+    assert "one number" in results["message"][1]
+
+
+def test_an_unknown_parameter_is_an_error_only_in_scikit_learns_search():
+    grid = [{"C": [1]}, {"nu": [0.1]}]
+    with pytest.warns(FitFailedWarning, match="1 of 2"):
+        assert list(search(grid).fit(X, LABELS).cv_results_["status"]) == ["converged", "failed"]
+    with pytest.raises(ValueError, match="Invalid parameter 'nu'"):
+        search(grid, js.SVC(max_iter=9999)).fit(X, LABELS)
 
 
 def test_an_infeasible_nu_names_the_largest_that_is_feasible():
