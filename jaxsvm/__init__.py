@@ -3,7 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxsvm._gram.full import gram
+from jaxsvm._files import pickles as _pickles
+from jaxsvm._fit.full_gram import gram
+from jaxsvm._fit.functions import (
+    fit_multiclass,
+    fit_nu_svc,
+    fit_nu_svr,
+    fit_one_class,
+    fit_svc,
+    fit_svr,
+)
+from jaxsvm._fit.model import Model
 from jaxsvm._kernels.base import Kernel, stack
 from jaxsvm._kernels.builtin import (
     ANOVA,
@@ -16,26 +26,19 @@ from jaxsvm._kernels.builtin import (
     Precomputed,
     Sigmoid,
 )
-from jaxsvm._machines.fit import (
-    fit_multiclass,
-    fit_nu_svc,
-    fit_nu_svr,
-    fit_one_class,
-    fit_svc,
-    fit_svr,
-)
-from jaxsvm._machines.model import Model
+from jaxsvm._qp.status import Status
 from jaxsvm._solvers.settings import SMO, ProjectedGradient
-from jaxsvm._status import Status
 
 if TYPE_CHECKING:
     from jaxsvm import plot as plot
-    from jaxsvm._estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
     from jaxsvm._files.libsvm import load_libsvm, save_libsvm
     from jaxsvm._files.native import load, save
-    from jaxsvm._search.gradient import GradientSearchCV
-    from jaxsvm._search.grid import GridSearchCV
-    from jaxsvm._selection.tuning import cv_loss, unconstrain
+    from jaxsvm._fit.tuning import cv_loss, unconstrain
+    from jaxsvm._sklearn.gradient_search import GradientSearchCV
+    from jaxsvm._sklearn.grid import GridSearchCV
+    from jaxsvm._sklearn.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+
+_pickles.install()
 
 __version__ = "0.1.0"
 
@@ -49,12 +52,12 @@ __all__ = [
 
 # These load on first use, so that `import jaxsvm` needs only jax and numpy.
 _MODULE_OF = {
-    **dict.fromkeys(["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"], "_estimators.svm"),
+    **dict.fromkeys(["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"], "_sklearn.svm"),
     **dict.fromkeys(["save", "load"], "_files.native"),
     **dict.fromkeys(["save_libsvm", "load_libsvm"], "_files.libsvm"),
-    **dict.fromkeys(["cv_loss", "unconstrain"], "_selection.tuning"),
-    "GradientSearchCV": "_search.gradient",
-    "GridSearchCV": "_search.grid",
+    **dict.fromkeys(["cv_loss", "unconstrain"], "_fit.tuning"),
+    "GradientSearchCV": "_sklearn.gradient_search",
+    "GridSearchCV": "_sklearn.grid",
 }
 
 

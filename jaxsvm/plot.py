@@ -14,12 +14,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm._core.float64 import to_numpy
-from jaxsvm._gram import inputs
-from jaxsvm._gram.full import gram
-from jaxsvm._gram.rows import is_sparse
-from jaxsvm._machines.model import Model
-from jaxsvm._machines.multiclass import class_pairs
+from jaxsvm._fit.faults import needs_non_negative_features
+from jaxsvm._fit.full_gram import gram
+from jaxsvm._fit.model import Model
+from jaxsvm._fit.multiclass import class_pairs
+from jaxsvm._runtime.float64 import to_numpy
 
 try:
     import matplotlib.pyplot as plt
@@ -150,7 +149,7 @@ class _View:
     def floor(self, lowest: np.ndarray) -> Any:
         """The least coordinates that the kernel is known to accept."""
         if self.is_pure:
-            return 0 if inputs.needs_non_negative_features(self.model.kernel) else -np.inf
+            return 0 if needs_non_negative_features(self.model.kernel) else -np.inf
         if not get_tags(self.model).input_tags.positive_only:
             return -np.inf
         return lowest if self.steps else 0
@@ -173,7 +172,7 @@ class _View:
     def support_vectors(self, points: np.ndarray) -> np.ndarray:
         if self.is_pure:
             rows = to_numpy(self.model.rows)
-            dense = np.asarray(rows.transposed().T) if is_sparse(rows) else rows
+            dense = rows if isinstance(rows, np.ndarray) else rows.scipy.toarray()
             return dense[np.asarray(self.model.support)]
         vectors = _dense(self.model.support_vectors_)
         if not self.steps:
@@ -194,7 +193,7 @@ def gram_matrix(
     >>> gram_matrix(RBF(0.1), [[1, 2], [2, 1], [4, 5]], labels="ABC").get_title()
     'RBF(gamma=0.1)'
     """
-    values = np.asarray(gram(kernel, X))
+    values: np.ndarray = np.asarray(gram(kernel, X))
     if labels is not None and len(labels) != len(values):
         raise ValueError(f"labels must name each of the {len(values)} rows; got {len(labels)}.")
     ax = _axes(ax)

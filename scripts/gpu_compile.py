@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 import jaxsvm as js
-from jaxsvm._solvers import portable
+from jaxsvm._solvers import newton, portable, smo
 
 H100 = f"""
 platform_name: "CUDA"
@@ -42,26 +43,23 @@ JOB, SHAPE = JOBS["a9a"], (32_561, 123)
 KERNEL = js.RBF(JOB.params["gamma"])
 STEPS_PER_PASS = {"plain": 1, "portable": portable.CHUNK * portable.WORTH}  # of the inner loop
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
-_SCOPE = "inner_loop"
+_SCOPE, _NEWTON = "marked_block", "marked_newton"
 events: collections.Counter[str] = collections.Counter()
 
 
 class Marked(js.SMO):
     """SMO whose inner loop can be found in a compiled program."""
 
-    def _block_solver(self) -> Any:
-        return jax.named_scope(_SCOPE)(super()._block_solver())
+    def one_round(self, *args: Any) -> Any:
+        with mock.patch.object(smo, "solve_block", jax.named_scope(_SCOPE)(smo.solve_block)):
+            return super().one_round(*args)
 
 
 class Counted(js.SMO):
     """SMO that adds its rounds and the passes of its inner loop to `events`."""
 
     def one_round(self, *args: Any) -> Any:
-        jax.debug.callback(lambda: events.update(active_set=1))
-        return super().one_round(*args)
-
-    def _block_solver(self) -> Any:
-        solve, per_pass = super()._block_solver(), STEPS_PER_PASS.get(self.inner_loop, np.inf)
+        solve, per_pass = smo.solve_block, STEPS_PER_PASS.get(self.inner_loop, np.inf)
 
         def counted(*args: Any) -> Any:
             beta, steps = solve(*args)
@@ -69,13 +67,15 @@ class Counted(js.SMO):
             jax.debug.callback(lambda n: events.update(working_set=1, inner=int(n)), passes)
             return beta, steps
 
-        return counted
+        jax.debug.callback(lambda: events.update(active_set=1))
+        with mock.patch.object(smo, "solve_block", counted):
+            return super().one_round(*args)
 
 
 class Loop(NamedTuple):
     parts: list[str]  # the names of its condition and its body
     trips: int | None  # if known when compiling; the host then does not wait for the condition
-    is_marked: bool
+    line: str
 
 
 class Program:
@@ -91,49 +91,62 @@ class Program:
             if match := re.search(r" = .*? ([a-z][\w-]*)\(", line):
                 yield match[1], line
 
-    def loops(self, names: list[str]) -> Iterator[Loop]:
+    def branches(self, names: list[str]) -> Iterator[list[str]]:
+        for operation, line in self._instructions(names):
+            if operation == "conditional":
+                yield re.findall(r"%([\w.-]+)", line[line.index("_computation") :])
+
+    def loops(self, names: list[str], in_branches: bool = False) -> Iterator[Loop]:
         for operation, line in self._instructions(names):
             if operation == "while":
                 trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
                 parts = re.findall(r"(?:condition|body)=%([\w.-]+)", line)
-                yield Loop(parts, trips and int(trips[1]), _SCOPE in line)
+                yield Loop(parts, trips and int(trips[1]), line)
+        for branches in self.branches(names) if in_branches else ():
+            yield from self.loops(branches, True)
 
-    def cost(self, names: list[str], apart: Loop | None = None) -> np.ndarray:
-        """(launches, host waits), with one pass of open loops, and none of the loop `apart`."""
-        total = np.zeros(2, int)
-        for operation, line in self._instructions(names):
-            if operation == "conditional":
-                branches = re.findall(r"%([\w.-]+)", line[line.index("_computation") :])
-                total += np.max([self.cost([name]) for name in branches], axis=0) + [0, 1]
-            elif operation != "while" and operation not in _FREE:
-                total += [1, 0]
+    def cost(self, names: list[str], *apart: Loop) -> np.ndarray:
+        """(launches, host waits), with one pass of open loops, and none of those set `apart`.
+
+        A conditional counts as its cheapest branch, the usual route: the others are for float64
+        and for rows whose distances would cancel.
+        """
+        free = {"while", "conditional", *_FREE}
+        total = np.array([sum(op not in free for op, _ in self._instructions(names)), 0])
+        for branches in self.branches(names):
+            total += min((self.cost([name], *apart) for name in branches), key=tuple) + [0, 1]
         for loop in self.loops(names):
             if loop.trips is not None:
-                total += loop.trips * self.cost(loop.parts[1:])
+                total += loop.trips * self.cost(loop.parts[1:], *apart)
             else:
                 total += self.cost(loop.parts[:1]) + [0, 1]
-                total += 0 if loop == apart else self.cost(loop.parts) + [0, 1]
+                total += 0 if loop in apart else self.cost(loop.parts, *apart) + [0, 1]
         return total
 
-    def nesting(self, names: list[str]) -> list[Loop] | None:
-        """The loops around the first marked instruction, outermost first."""
-        if any(_SCOPE in line for _, line in self._instructions(names)):
+    def nesting(self, names: list[str], scope: str) -> list[Loop] | None:
+        """The loops around the first instruction in the scope, outermost first."""
+        if any(scope in line for _, line in self._instructions(names)):
             return []
+        for branches in self.branches(names):
+            if (inside := self.nesting(branches, scope)) is not None:
+                return inside
         for loop in self.loops(names):
-            if (inside := self.nesting(loop.parts)) is not None:
+            if (inside := self.nesting(loop.parts, scope)) is not None:
                 return [loop, *inside]
         return None
 
     def rounds(self) -> dict[str, np.ndarray]:
-        """The cost of one pass at each level of the float32 solver, without the level below."""
-        *_, active_set, working_set = self.nesting([self.entry])
-        inner = [
-            loop for loop in self.loops(working_set.parts) if loop.is_marked and not loop.trips
-        ]
+        """The cost of one pass at each level of SMO, without the level below or Newton's method."""
+        *_, active_set, working_set = self.nesting([self.entry], _SCOPE)
+        finish = self.nesting(active_set.parts, _NEWTON) or []
+        # There is one inner loop for each precision.
+        open_loops = (loop for loop in self.loops(working_set.parts, True) if not loop.trips)
+        inner = [loop for loop in open_loops if _SCOPE in loop.line]
+        passes = [self.cost(loop.parts) + [0, 1] for loop in inner]
         return {
-            "active_set": self.cost(active_set.parts, working_set) + [0, 1],
+            "active_set": self.cost(active_set.parts, working_set, *finish) + [0, 1],
             "working_set": self.cost(working_set.parts, *inner) + [0, 1],
-            "inner": self.cost(inner[0].parts) + [0, 1] if inner else np.zeros(2, int),
+            "inner": np.max([[0, 0], *passes], axis=0),
         }
 
 
@@ -146,7 +159,10 @@ def compile_for_h100(function: Callable[..., Any], *shapes: Any) -> Program:
     mesh = h100()
     whole = NamedSharding(mesh, PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), shapes)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    marked = mock.patch.object(
+        newton, "newton_round", jax.named_scope(_NEWTON)(newton.newton_round)
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), marked:
         lowered = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
         return Program(lowered.compile().as_text())
 
@@ -189,7 +205,7 @@ def main() -> None:
     if "predict" in options.only:
         model = jax.eval_shape(transformations(js.SMO())["fit"], X, y)
         program = compile_for_h100(js.Model.predict, model, X)
-        print(f"predict, on either path: {program.cost([program.entry])}", flush=True)
+        print(f"predict: {program.cost([program.entry])}", flush=True)
     for loop in options.loops:
         # A small budget leaves fewer sizes of linear system to compile, and the same rounds.
         settings = {"inner_loop": loop, "cache_size": 10}

@@ -1,10 +1,10 @@
-"""Shared set-up. Being here also puts `reference` on the path of every test folder."""
+"""Shared set-up. Being here also puts `reference` and the other helpers on the path."""
 
-import gc
 import os
 import signal
+import subprocess
+import sys
 import tempfile
-from pathlib import Path
 
 import jax
 import pytest
@@ -49,11 +49,22 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
-@pytest.fixture(autouse=True)
-def _bound_memory_maps():
-    """A compiled fit holds about 800 memory maps, and Linux aborts a process at 65,530."""
-    yield
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
-        gc.collect()
+@pytest.fixture
+def on_cpu():
+    """Skip a test of what only a CPU does."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("Only a CPU takes this route.")
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run Python code in a new process, and return what it prints. A hang fails the test."""
+
+    def run(code, *arguments, timeout=300):
+        (script := tmp_path / "script.py").write_text(code, "utf-8")
+        command = [sys.executable, script, *map(str, arguments)]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+        assert ended.returncode == 0, ended.stderr[-3000:]
+        return ended.stdout
+
+    return run

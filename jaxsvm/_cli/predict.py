@@ -16,7 +16,7 @@ from jaxsvm._files.data import move_columns, read_data
 from jaxsvm._files.estimator import build_estimator
 from jaxsvm._files.libsvm import read_libsvm
 from jaxsvm._files.native import naming_damage, read_fields
-from jaxsvm._gram.inputs import needs_non_negative_features
+from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._kernels.builtin import ANOVA
 
 

@@ -7,11 +7,12 @@ import scipy.sparse as sp
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm._estimators.base import BaseSVM
-from jaxsvm._estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from jaxsvm._files.archive import Fields, require
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._sklearn.base import BaseSVM
+from jaxsvm._sklearn.parameters import check_parameters
+from jaxsvm._sklearn.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 
 # In the order of LIBSVM's -s.
 ESTIMATORS = {kind.__name__: kind for kind in (SVC, NuSVC, OneClassSVM, SVR, NuSVR)}
@@ -22,7 +23,7 @@ def estimator_fields(estimator: Any) -> Fields:
     if ESTIMATORS.get(kind) is not type(estimator):
         raise ValueError(_refusal(estimator))
     check_is_fitted(estimator)
-    estimator._check_params()  # one that was set after the fit could stop the file from loading
+    check_parameters(estimator)  # one that was set after the fit could stop the file from loading
     estimator._check_fitted_arrays()
     parameters = estimator.get_params(deep=False)
     if estimator._matrix_kernel is not None:  # it predicts with this, whatever `kernel` is now

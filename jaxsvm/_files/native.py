@@ -11,8 +11,8 @@ from jaxsvm._files.atomic import AnyPath, replacing
 from jaxsvm._files.estimator import build_estimator, estimator_fields
 from jaxsvm._files.pure import build_model, model_fields
 from jaxsvm._files.values import Decoder, encode_fields
+from jaxsvm._fit.model import Model
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._machines.model import Model
 
 # What the ZIP, JSON and NumPy readers raise for bad bytes, and what a field of the wrong type does.
 _DAMAGE = (

@@ -4,21 +4,18 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
-from jaxsvm._core.float64 import carry, to_numpy
-from jaxsvm._core.record import is_traced
 from jaxsvm._files.archive import Fields, require
-from jaxsvm._gram.expansion import Support
-from jaxsvm._gram.rows import is_sparse
+from jaxsvm._fit.formulations import FORMULATIONS
+from jaxsvm._fit.model import Model
+from jaxsvm._fit.training import Info
 from jaxsvm._gram.sparse import SparseRows
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
-from jaxsvm._machines.formulations import FORMULATIONS
-from jaxsvm._machines.model import Model
-from jaxsvm._machines.tasks import Info
+from jaxsvm._runtime.float64 import carry, to_numpy
+from jaxsvm._runtime.record import is_traced
 
 _INFO = ("status", "gap", "objective", "n_iter")
 _MOST_ROW_ENTRIES = 2**32  # that loading will fill with zeros around the support vectors
@@ -28,7 +25,7 @@ def model_fields(model: Model) -> Fields:
     if is_traced(model):
         raise ValueError("A traced model has no values to save. Return it from jit, then save it.")
     host = to_numpy(model.replace(kernel=None))
-    groups = _groups(host.support_list, model.n_classes or 1)
+    groups = _groups(host)
     support = np.flatnonzero((groups >= 0).reshape(-1, groups.shape[-1]).any(axis=0))
     is_precomputed = isinstance(model.kernel, Precomputed)
     return {
@@ -46,39 +43,26 @@ def model_fields(model: Model) -> Fields:
     }
 
 
-def _groups(support: Support, n_groups: int) -> np.ndarray:
+def _groups(model: Any) -> np.ndarray:
     """Per row, its class if it is a support vector (0 if there are no classes), and else −1."""
-    batch, n_rows = support.order.shape[:-1], support.order.shape[-1]
-    counts = support.counts.reshape(-1, n_groups)
-    orders = support.order.reshape(len(counts), -1)
-    groups = np.full(orders.shape, -1, np.int32)
-    for group, order, count in zip(groups, orders, counts, strict=True):
-        group[order[: count.sum()]] = np.repeat(np.arange(n_groups), count)
-    return groups.reshape(*batch, n_rows)
+    is_support = np.abs(model.exact_coef) > 0
+    if not model.n_classes:
+        return np.where(is_support, 0, -1).astype(np.int32)
+    return np.where(is_support.any(axis=-2), model.row_classes, -1).astype(np.int32)
 
 
-def _vectors(model: Model, support: np.ndarray) -> Any:
+def _vectors(model: Any, support: np.ndarray) -> Any:
     """The support's rows: once, if all members of a batch have the same."""
-    rows = model.rows if is_sparse(model.rows) else model.rows[..., support, :]
+    is_sparse = isinstance(model.rows, SparseRows)
+    rows = model.rows if is_sparse else model.rows[..., support, :]
     first = jax.tree.map(lambda x: x[(0,) * len(model.batch_shape)], rows)
     is_shared = jax.tree.all(jax.tree.map(lambda x, one: np.all(x == one), rows, first))
-    if not is_sparse(rows):
+    if not is_sparse:
         _check_size((*model.exact_coef.shape[-1:], *model.batch_shape, model.n_features))
         return first if is_shared else rows
     if not is_shared:
         raise ValueError("This batch's members have different sparse rows. Save each on its own.")
-    return _to_scipy(first.map_rows(lambda x: x[support]))
-
-
-def _to_scipy(rows: SparseRows) -> sp.csr_array:
-    owner = np.repeat(np.arange(len(rows)), rows.n_chunks)
-    place = np.arange(len(owner)) - (np.cumsum(rows.n_chunks) - rows.n_chunks)[owner]
-    columns, values = (x[rows.first_chunk[owner] + place] for x in (rows.columns, rows.values))
-    # Stored zeros stay, so that sums round as before. Padding is in column 0, after a row's start.
-    is_entry = columns > 0
-    is_entry[place == 0, 0] = True
-    places = owner[np.nonzero(is_entry)[0]], columns[is_entry]
-    return sp.csr_array((values[is_entry], places), shape=rows.shape)
+    return first.take(support).scipy
 
 
 def _check_size(shape: tuple[int, ...]) -> None:
@@ -99,31 +83,24 @@ def build_model(fields: Fields) -> Model:
     require(fields["intercept"].shape == (*batch, *per_pair), "intercept")
     require(np.all(np.diff(support, prepend=-1, append=n_rows) > 0), "support")
 
-    n_groups = n_classes or 1
-    groups = np.full((*batch, n_rows), n_groups)
-    groups[..., support] = np.where(
-        fields["support_classes"] < 0, n_groups, fields["support_classes"]
-    )
-    counts = np.stack([np.sum(groups == group, axis=-1) for group in range(n_groups)], axis=-1)
-    order = np.argsort(groups, axis=-1, kind="stable")
-    arrays = (
-        _rows(fields, batch, n_rows),
-        coef,
-        fields["intercept"],
-        Support(order.astype(np.int32), counts.astype(np.int32)),
-    )
+    classes = None
+    if n_classes:
+        require(fields["support_classes"].max(initial=0) < n_classes, "support_classes")
+        classes = np.zeros((*batch, n_rows), np.int32)
+        classes[..., support] = np.maximum(fields["support_classes"], 0)
+    arrays = _rows(fields, batch, n_rows), coef, fields["intercept"], classes
     settings = fields["kernel"], FORMULATIONS[fields["formulation"]](**fields["parameters"])
-    kernel, formulation = jax.tree.map(jnp.asarray, settings) if batch else settings
-    rows, coef, intercept, support_list = jax.tree.map(jnp.asarray, jax.tree.map(carry, arrays))
-    info = Info(*(jnp.asarray(fields[name]) for name in _INFO))
-    return Model(kernel, formulation, rows, coef, intercept, support_list, info, width, n_classes)
+    kernel, formulation = jax.device_put(settings) if batch else settings
+    rows, coef, intercept, classes = jax.device_put(jax.tree.map(carry, arrays))
+    info = Info(*jax.device_put([fields[name] for name in _INFO]))
+    return Model(kernel, formulation, rows, coef, intercept, classes, info, width, n_classes)
 
 
 def _rows(fields: Fields, batch: tuple[int, ...], n_rows: int) -> Any:
     """All the training rows, with zeros for those that are not support vectors."""
     vectors, support, width = fields["support_vectors"], fields["support"], fields["n_features"]
     if isinstance(fields["kernel"], Precomputed):
-        return np.broadcast_to(np.arange(n_rows), (*batch, n_rows))
+        return None
     require(vectors.shape[-2:] == (len(support), width), "support_vectors")
     if sp.issparse(vectors):
         starts = vectors.indptr[np.searchsorted(support, np.arange(n_rows + 1))]

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import scipy.sparse as sp
 
-from jaxsvm._estimators.parameters import SOLVER_NAMES
 from jaxsvm._files.archive import PLAIN_DTYPES, Refusal
 from jaxsvm._kernels.base import Kernel, Product, Scaled, Sum
 from jaxsvm._kernels.builtin import KERNEL_NAMES
+from jaxsvm._sklearn.parameters import SOLVER_NAMES
 
 _KERNELS = {**KERNEL_NAMES, "sum": Sum, "product": Product, "scaled": Scaled}
 _BUILT_IN: dict[str, Mapping[str, Any]] = {"kernel": _KERNELS, "solver": SOLVER_NAMES}

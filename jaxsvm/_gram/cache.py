@@ -1,64 +1,72 @@
-"""Kernel rows kept for reuse, where an entry costs much more to compute than to read."""
+"""Kernel rows that the host keeps for reuse, where an entry costs more to compute than to read."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from collections.abc import Callable
 
-from jaxsvm._core.device import current_device
-from jaxsvm._core.record import Record
-from jaxsvm._gram.matrix import Computed, Matrix, Stored, compact
-from jaxsvm._gram.rows import take
+import numpy as np
 
-_DEAR_ENTRY = 1.2  # nanoseconds; below it, touching fresh memory costs more than it saves
-_MOST_ENTRIES = 2**27  # the cache is zeroed before use, so a larger one would slow easy fits
-_ROWS_PER_FILL = 64
+from jaxsvm._gram import leaves
+from jaxsvm._gram.matrix import Computed, Matrix, add_rows
+from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.executors import Array, Scalar, T
+
+_DEAR_ENTRY = 1.1  # nanoseconds; below it, touching fresh memory costs more than it saves
 
 
-class RowCache(Record):
+class Cached(Matrix):
     """Rows are added until it is full and never evicted: most are needed to the end."""
 
-    values: Array  # (slots, n)
-    slot_of: Array  # per row; −1 if it has none
-    used: Array
+    def __init__(self, matrix: Computed, memory: np.ndarray) -> None:
+        """Take two thirds of the flat float32 `memory`; lend the rest to one part at a time."""
+        n = len(matrix)
+        size = min(n, 2 * len(memory) // 3 // n)
+        self._matrix, self._spare = matrix, memory[size * n :]
+        self._values, self._slot_of, self.n_kept = (
+            memory[: size * n].reshape(size, n),
+            np.full(n, -1),
+            0,
+        )
 
     @classmethod
-    def suited_to(cls, matrix: Matrix, memory: int) -> "RowCache | None":
-        """An empty cache within half of `memory` MB, if one would pay."""
-        if not (isinstance(matrix, Computed) and current_device().is_cpu) or matrix.shards.axes:
-            return None
-        n = matrix.size
-        slots = min(max(3072, n // 5), n + _ROWS_PER_FILL, min(_MOST_ENTRIES, memory * 2**17) // n)
-        if matrix.entry_cost < _DEAR_ENTRY or min(slots, n) <= 512:
-            return None
-        return cls(jnp.zeros((slots, n), matrix.dtype), jnp.full(n, -1, jnp.int32), jnp.int32(0))
+    def if_it_pays(cls, matrix: Matrix, memory: Callable[[], np.ndarray]) -> Matrix:
+        is_dear = matrix.entry_cost >= _DEAR_ENTRY and current_device().is_cpu
+        is_large = len(matrix) > current_device().host_working_set
+        if not (is_dear and is_large and isinstance(matrix, Computed)) or matrix.kernel.is_factored:
+            return matrix
+        return cls(matrix, memory()) if len(memory()) > 512 * len(matrix) else matrix
 
-    def for_part(self, part: Matrix) -> "RowCache | None":
-        """An empty cache for a part of this one's matrix, and no larger than this one."""
-        return self.suited_to(part, self.values.size // 2**17)
+    def __len__(self) -> int:
+        return len(self._matrix)
 
-    def multiply(
-        self, matrix: Computed, columns: Array, weights: Array
-    ) -> tuple["RowCache", Array]:
-        """The cache with the rows that were missing, and `matrix.multiply(columns, weights)`."""
-        is_missing = (weights != 0) & (take(self.slot_of, columns) < 0)
-        missing, _, count = compact(columns, is_missing, _ROWS_PER_FILL)
+    @property
+    def entry_cost(self) -> float:
+        return self._matrix.entry_cost / 2
 
-        def has_work(carry: tuple[RowCache, Array]) -> Array:
-            cache, done = carry
-            return (done < count) & (cache.used + _ROWS_PER_FILL <= len(cache.values))
+    def take(self, index: Array, count: Scalar | None = None) -> Matrix:
+        return self.if_it_pays(self._matrix.take(index), lambda: self._spare)
 
-        def fill(carry: tuple[RowCache, Array]) -> tuple[RowCache, Array]:
-            cache, done = carry
-            index = lax.dynamic_slice_in_dim(missing, done, _ROWS_PER_FILL)
-            places = jnp.arange(_ROWS_PER_FILL, dtype=jnp.int32)
-            values = lax.dynamic_update_slice_in_dim(
-                cache.values, matrix.rows_at(index), cache.used, 0
+    def dense(self) -> Array:
+        return self._matrix.dense()
+
+    def with_block(self, use: Callable[[Array], T]) -> T:
+        return self._matrix.with_block(use)
+
+    def slots(self, rows: Array) -> Array:
+        """Where the rows are kept, once those that fit are added; −1 for the others."""
+        matrix, start = self._matrix, self.n_kept
+        missing = np.unique(rows[self._slot_of[rows] < 0])[: len(self._values) - start]
+        if len(missing):
+            room = self._values[start : start + len(missing)]
+            leaves.block(
+                matrix.kernel, matrix.rows_at(missing), matrix.rows, "float32", room, matrix.staged
             )
-            index = jnp.where(done + places < count, index, matrix.size)
-            slot_of = cache.slot_of.at[index].set(cache.used + places, mode="drop")
-            added = jnp.minimum(count - done, _ROWS_PER_FILL)
-            return RowCache(values, slot_of, cache.used + added), done + added
+            self.n_kept += len(missing)
+            self._slot_of[missing] = np.arange(start, self.n_kept)
+        return self._slot_of[rows]
 
-        cache = lax.while_loop(has_work, fill, (self, jnp.int32(0)))[0]
-        slots = take(cache.slot_of, columns)
-        kept = Stored(cache.values).multiply(slots.clip(0), jnp.where(slots >= 0, weights, 0))
-        return cache, kept + matrix.multiply(columns, jnp.where(slots >= 0, 0, weights))
+    def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
+        slots = self.slots(columns)
+        kept, rest = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        f = add_rows(self._values, slots[kept], coef[kept], len(kept))
+        return (
+            f + self._matrix.product(columns[rest], coef[rest], len(rest), None) if len(rest) else f
+        )

@@ -1,148 +1,178 @@
-"""Kernel expansions Σⱼ wⱼ K(z, xⱼ) over support vectors, which differentiate tile by tile."""
+"""Kernel expansions Σⱼ coefⱼ K(z, xⱼ) over support vectors. Traced, they are differentiable."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxsvm._core.device import current_device, map_members
-from jaxsvm._core.record import Record
-from jaxsvm._core.shards import Shards
-from jaxsvm._gram import rows as ops
-from jaxsvm._gram.rows import Rows, take
+from jaxsvm._gram import forms, leaves, tiles
+from jaxsvm._gram.dense import matmul
+from jaxsvm._gram.tiles import Tiling
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._kernels.rows import Prepared, Rows, first_rows
+from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.executors import (
+    Array,
+    Scalar,
+    compact,
+    leading,
+    namespace,
+    on_host,
+    scattered,
+    sort_by_group,
+    stand_ins,
+    take,
+)  # fmt: skip
 
-_FEWEST_ROUGH_QUERIES = 512
-_ROUGH_EPSILON = 2.0**-22  # twice float32's, for the sum's own rounding
+_EPSILON = 2.0**-22  # twice float32's, for the sum's own rounding
+_FEW_ROWS = 512
 _TINY = 1e-15  # its square covers what float32 flushes to zero
+_FEWEST_ROUGH_ENTRIES = 2**20
 
 
-class Support(Record):
-    """The rows that carry weight, listed group by group."""
+class Expansion:
+    """The support vectors with their coefficients, ready for any number of queries.
 
-    order: Any
-    counts: Any  # (groups,)
-
-    @classmethod
-    def of(cls, mask: Array, group: Array | None = None, n_groups: int = 1) -> "Support":
-        if group is None:
-            order, count = ops.where_true(mask)
-            return cls(order, count[None])
-        return cls(*ops.sort_by_group(jnp.where(mask, group, n_groups), n_groups))
-
-
-def expand(
-    kernel: Kernel,
-    queries: Rows,
-    rows: Rows,
-    weights: Array,
-    support: Support,
-    n_queries: Array | None = None,
-    dtype: str = "float64",
-) -> Array:
-    """Per group, K(queries, rows) @ weights: shape (groups, queries, *weights.shape[1:]).
-
-    Queries past `n_queries` may be left at 0. For a precomputed kernel, `rows` are column numbers.
+    With `groups`, each row has a line of coefficients, and each group of rows its own sums.
     """
-    device, n_groups, size = current_device(), len(support.counts), ops.count_rows(queries)
-    width = min(len(weights), device.tile_columns // (1 if n_groups == 1 else 4))
-    tallest = device.tile_rows * (8 if ops.is_sparse(rows) else 1)
-    # Few queries may be needed, as for the free rows; shorter tiles then waste less.
-    n_tiles = -(-size // (tallest if n_queries is None or dtype == "float32" else tallest // 4))
-    height = -(-size // n_tiles)
 
-    # Each tile of columns lies in one group. Those past the support are skipped.
-    tile = jnp.arange(-(-len(weights) // width) + n_groups - 1)
-    lengths = -(-support.counts // width)
-    group = jnp.sum(tile[:, None] >= jnp.cumsum(lengths)[:-1], axis=1)
-    skipped = (tile - (jnp.cumsum(lengths) - lengths)[group]) * width
-    first = (jnp.cumsum(support.counts) - support.counts)[group] + skipped
-    remaining = support.counts[group] - skipped
+    def __init__(
+        self,
+        kernel: Kernel,
+        rows: Rows,
+        coef: Array,
+        is_support: Array,
+        groups: Array | None = None,
+        n_groups: int = 1,
+    ) -> None:
+        self.kernel, xp = kernel, namespace(coef, is_support)
+        if groups is None and xp is jnp and len(rows) <= _FEW_ROWS:
+            # So few rows are all used anyway. The others may hold anything, so none is read.
+            places, self.count, self.sizes = stand_ins(is_support), None, None
+            self.coef, self.centre = (
+                jnp.where(is_support, coef, 0),
+                forms.centre_of(rows, places, len(rows)),
+            )
+        elif groups is None:
+            places, self.count = compact(is_support)
+            self.coef, self.sizes = leading(take(coef, places), self.count), None
+            self.centre = forms.centre_of(rows, places, self.count)
+        else:
+            places, self.sizes = sort_by_group(xp.where(is_support, groups, n_groups), n_groups)
+            self.count = self.sizes.sum()
+            self.centre = forms.centre_of(
+                rows, places[: self.count if xp is np else None], self.count
+            )
+            if xp is np:
+                places = places[: self.count]
+                self.coef = take(coef, places)
+            else:
+                places, self.coef = self._in_whole_tiles(places, coef)
+        is_all = xp is np and np.array_equal(places, np.arange(len(rows)))
+        self.rows = rows if is_all else rows.take(places)
+        self._ready: dict[str, Prepared] = {}
 
-    def columns(first: Array, remaining: Array) -> tuple[Rows, Array]:
-        used = jnp.arange(width) < remaining
-        index = take(support.order, first + jnp.where(used, jnp.arange(width), 0))
-        return ops.take_rows(rows, index), jnp.where(used, take(weights, index).T, 0).T
+    def _in_whole_tiles(self, order: Array, coef: Array) -> tuple[Array, Array]:
+        """Pad the groups with zeros, so that each traced tile of columns lies in one group."""
+        sizes = self.sizes
+        assert sizes is not None
+        width = self._width = min(len(order), current_device().tile_columns // 2)
+        tile = jnp.arange(-(-len(order) // width) + len(sizes) - 1)
+        n_tiles = -(-sizes // width)
+        group = jnp.sum(tile[:, None] >= jnp.cumsum(n_tiles)[:-1], axis=1)
+        rank = (tile - (jnp.cumsum(n_tiles) - n_tiles)[group])[:, None] * width + jnp.arange(width)
+        is_used = (rank < sizes[group, None]).ravel()
+        places = take(order, ((jnp.cumsum(sizes) - sizes)[group, None] + rank).ravel() * is_used)
+        self._groups, self.count = jnp.repeat(group, width), n_tiles.sum() * width
+        return places, jnp.where(is_used[:, None], take(coef, places), 0)
 
-    centre = ops.centre_of(kernel, rows, support.order, support.counts.sum(), Shards())
-    prepared = ops.prepare(kernel, queries, centre, dtype)
-    places = jnp.arange(n_tiles * height).reshape(n_tiles, height)
+    def _prepared(self, dtype: str) -> Prepared:
+        if dtype not in self._ready:
+            self._ready[dtype] = forms.prepared(self.kernel, self.rows, self.centre, dtype)
+        return self._ready[dtype]
 
-    def add_columns(total: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        first, remaining, group = tile
+    def __call__(self, queries: Rows, n_queries: Scalar | None = None) -> Array:
+        """The sums in float64: (queries,), or (groups, coefficients of a row, queries).
 
-        def all_queries() -> Array:
-            right, scale = columns(first, remaining)
-            right = ops.prepare(kernel, right, centre, dtype)
+        Traced, queries past `n_queries` may be left at 0.
+        """
+        use = functools.partial(self._sums, n_queries, "float64")
+        ready = self._prepared("float64") if on_host(self.coef) else None
+        return forms.in_safe_form(self.kernel, queries, self.rows, self.centre, use, ready)
 
-            def product(tile: tuple[Array, Rows]) -> Array:
-                index, left = tile
-                left = ops.take_rows(prepared, index) if left is None else left
-                return _if_needed(
-                    None if n_queries is None else index[0] < n_queries,
-                    lambda: ops.block_product(kernel, left, right, scale, dtype == "float64"),
-                    (height, *weights.shape[1:]),
-                )
+    def at(self, rows: Rows, wanted: Array) -> Array:
+        """The sums at the rows that `wanted` masks, and 0 at the others."""
+        places, count = compact(wanted)
+        return scattered(self(rows.take(places), count).T, places, count, len(wanted)).T
 
-            sums = map_members(jax.checkpoint(product), (places, tiles), in_turn=True)
-            return sums.reshape(total.shape[1:])
+    def _sums(
+        self, n_queries: Scalar | None, dtype: str, kernel: Kernel, left: Prepared, right: Prepared
+    ) -> Array:
+        is_differentiable = dtype == "float64"
+        if self.sizes is None:
+            counts = n_queries, self.count
+            return leaves.product(kernel, left, right, self.coef, *counts, is_differentiable)
+        line = np.zeros((len(self.sizes), self.coef.shape[1]))
+        if on_host(self.coef):
+            return self._group_sums_on_host(dtype, kernel, left, right)
 
-        sums = _if_needed(remaining > 0, all_queries, total.shape[1:])
-        return total + sums if n_groups == 1 else total.at[group].add(sums), None
+        def of_rows(rows: Prepared) -> Array:
+            def add(total: Array, tile: tuple[Prepared, Array, Array]) -> Array:
+                columns, coef, groups = tile
+                values = kernel.block(rows, columns)
+                return total.at[groups[0]].add(matmul(values, coef.astype(values.dtype)))
 
-    # Dense tiles are scanned over, so that their cotangents are written rather than scattered.
-    tiles = None if ops.is_sparse(rows) else jax.tree.map(lambda x: _cut(x, n_tiles), prepared)
-    total = jnp.zeros((n_groups, places.size, *weights.shape[1:]))
-    return lax.scan(jax.checkpoint(add_columns), total, (first, remaining, group))[0][:, :size]
+            total = jnp.zeros((line.shape[0], len(first_rows(rows)), line.shape[1]))
+            tiling = Tiling(self._width, self.count, is_differentiable)
+            return tiles.fold_tiles(add, total, (right, self.coef, self._groups), tiling).swapaxes(
+                0, 1
+            )
 
+        tiling = Tiling(current_device().tile_rows // 2, n_queries, is_differentiable)
+        return tiles.map_tiles(of_rows, left, tiling, line).transpose(1, 2, 0)
 
-def expand_for_signs(
-    kernel: Kernel, queries: Rows, rows: Rows, weights: Array, support: Support, offset: Array
-) -> Array:
-    """K(queries, rows) @ weights + offset for one group, right in sign but not to the last digit.
+    def _group_sums_on_host(
+        self, dtype: str, kernel: Kernel, left: Prepared, right: Prepared
+    ) -> Array:
+        assert self.sizes is not None
+        ends: np.ndarray
+        coef, ends = self.coef.astype(dtype, copy=False), np.cumsum(self.sizes)
+        sums = np.zeros((len(ends), coef.shape[1], len(first_rows(left))))
+        bounds = [0, *ends.tolist()]
 
-    Many queries are done in float32, and those within its error bound of 0 again in float64.
-    """
-    size = ops.count_rows(queries)
+        def add(rows: slice, columns: slice, values: np.ndarray) -> None:
+            first, last = np.searchsorted(ends, [columns.start, columns.stop - 1], "right")
+            for group in range(first, last + 1):
+                a, b = max(bounds[group], columns.start), min(bounds[group + 1], columns.stop)
+                part = values[:, a - columns.start : b - columns.start]
+                sums[group, :, rows] += coef[a:b].T @ part.T
 
-    def exact(queries: Rows) -> Array:
-        return expand(kernel, queries, rows, weights, support)[0] + offset
+        leaves.for_each_block(add, kernel, left, right, dtype)
+        return sums
 
-    if size < _FEWEST_ROUGH_QUERIES or ops.is_sparse(rows) or isinstance(kernel, Precomputed):
-        return exact(queries)
-    centre = ops.centre_of(kernel, rows, support.order, support.counts.sum(), Shards())
-    of_queries, of_rows = (ops.error_scale(kernel, x, centre, False) for x in (queries, rows))
-    if of_queries is None or of_rows is None:
-        return exact(queries)
-    reach = jnp.sum((jnp.abs(weights) + _TINY**2) * (of_rows + _TINY), where=weights != 0)
-    error = _ROUGH_EPSILON * reach * (of_queries + _TINY) + _TINY**2
-    n_rough = jnp.where(error.mean() < 0.5, size, 0)  # against a margin of 1, most would be redone
-    rough = expand(kernel, queries, rows, weights, support, n_rough, "float32")[0] + offset
-    doubtful, count = ops.where_true(
-        ~((jnp.abs(rough) > error) & jnp.isfinite(rough) & (n_rough > 0))
-    )
-    height = size // 32
+    def roughly(self, queries: Rows) -> tuple[Array, Array, Array] | None:
+        """The sums from float32 kernels, if that could pay, with a bound on their errors.
 
-    def redo(i: Array, values: Array) -> Array:
-        index = lax.dynamic_slice_in_dim(doubtful, i * height, height)
-        return values.at[index].set(exact(take(queries, index)), unique_indices=True)
+        The bound is a factor for each query times one for each of a query's sums.
+        """
+        is_few = len(queries) < 64 or len(queries) * len(self.rows) <= _FEWEST_ROUGH_ENTRIES
+        if is_few or self.kernel.is_factored or self._error_of_sums is None:
+            return None
+        of_queries = forms.error_scales(self.kernel, queries, self.centre)[0] + _TINY  # type: ignore[index]
+        left = forms.prepared(self.kernel, queries, self.centre, "float32")
+        sums = self._sums(None, "float32", self.kernel, left, self._prepared("float32"))
+        return sums, of_queries, self._error_of_sums
 
-    return lax.fori_loop(0, -(-count // height), redo, rough)
-
-
-def _cut(x: Array, n_tiles: int) -> Array:
-    """Equal tiles of rows, of which the last ends in copies of the last row."""
-    spare = jnp.broadcast_to(x[-1:], (-len(x) % n_tiles, *x.shape[1:]))
-    return jnp.concatenate([x, spare]).reshape(n_tiles, -1, *x.shape[1:])
-
-
-def _if_needed(is_needed: Array | None, compute: Callable[[], Array], shape: Any) -> Array:
-    def widened() -> Array:
-        return compute().astype(float)
-
-    if is_needed is None:
-        return widened()
-    return lax.cond(is_needed, widened, lambda: jnp.zeros(shape))
+    @functools.cached_property
+    def _error_of_sums(self) -> Array | None:
+        if (scales := forms.error_scales(self.kernel, self.rows, self.centre)) is None:
+            return None
+        xp = namespace(self.coef)
+        sizes = (abs(self.coef).T + _TINY**2) * (scales[0] + _TINY)
+        terms = _EPSILON * xp.where(self.coef != 0, sizes.T, 0)
+        if self.sizes is None:
+            return terms.sum() + _TINY
+        if xp is jnp:
+            return jnp.zeros((len(self.sizes), terms.shape[1])).at[self._groups].add(terms) + _TINY
+        parts = np.split(terms, np.cumsum(self.sizes)[:-1])
+        return np.array([part.sum(axis=0) for part in parts]) + _TINY

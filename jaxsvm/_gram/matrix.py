@@ -1,206 +1,284 @@
-"""The Gram matrix of the training rows as a solver sees it: stored, or computed tile by tile."""
+"""A Gram matrix as a solver sees it: stored, or computed tile by tile, in either precision."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
 
-from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, current_device
-from jaxsvm._core.record import Record
-from jaxsvm._core.shards import Shards
-from jaxsvm._gram import rows as ops
-from jaxsvm._gram.rows import Rows, take, where_true
+from jaxsvm._gram import leaves
+from jaxsvm._gram.dense import matmul
+from jaxsvm._gram.forms import in_safe_form
+from jaxsvm._gram.precomputed import gather_block
+from jaxsvm._gram.tiles import Tiling, fold_tiles
 from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.rows import Prepared, first_rows, take_rows
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.device import as_one_kernel, current_device
+from jaxsvm._runtime.executors import (
+    Array,
+    Scalar,
+    T,
+    branch,
+    compact,
+    leading,
+    namespace,
+    on_host,
+    scattered,
+    take,
+)  # fmt: skip
+from jaxsvm._runtime.record import Record
+from jaxsvm._runtime.shards import UNSHARDED, Shards
 
-_STORED_ROWS_PER_STEP = 8
-_GATHER_COST = 1.0  # nanoseconds per entry, since scattered reads miss the processor's cache
-
-
-class Stored(Record):
-    """A symmetric matrix in memory."""
-
-    values: Array
-    origin: "Computed | None" = None  # the same matrix, unstored
-    entry_cost = 0.15  # nanoseconds on a CPU
-
-    def part(self, index: Array) -> "Matrix":
-        """The matrix of the given rows."""
-        if self.origin is not None and self.origin.entry_cost < _GATHER_COST:
-            return self.origin.part(index)
-        return Stored(self.values.at[index[:, None], index].get(mode="clip"))
-
-    def corners(self, index: Array) -> Callable[[int], Array]:
-        """A function from a size to the dense matrix of that many of the given rows."""
-        return lambda size: self.part(index[:size]).dense()
-
-    def prepared(self) -> "Stored":
-        return self
-
-    def dense(self) -> Array:
-        return self.values
-
-    def multiply(
-        self, columns: Array, weights: Array, wanted: Array | None = None, few: bool = False
-    ) -> Array:
-        """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0."""
-        size = self.values.shape[1]
-        if not current_device().is_cpu and 2 * len(columns) > size:
-            return self.multiply_all(jnp.zeros(size).at[columns].add(weights))
-        if not current_device().is_cpu or size < SMALLEST_KERNEL_LOOP:
-            rows = take(self.values, columns)
-            return jnp.matmul(weights.astype(rows.dtype), rows, precision="highest").astype(float)
-
-        def add_rows(values: Array, columns: Array, weights: Array, count: Array) -> Array:
-            def step(i: Array, total: Array) -> Array:
-                places = [i * _STORED_ROWS_PER_STEP + k for k in range(_STORED_ROWS_PER_STEP)]
-                return total + sum(weights[k] * values[columns[k]] for k in places)
-
-            return lax.fori_loop(0, -(-count // _STORED_ROWS_PER_STEP), step, jnp.zeros(size))
-
-        columns, weights, count = compact(columns, weights, _STORED_ROWS_PER_STEP)
-        return as_one_kernel(
-            add_rows, self.values, columns, weights.astype(self.values.dtype), count
-        )
-
-    def multiply_all(self, weights: Array) -> Array:
-        """K @ weights in float64."""
-        weights = weights.astype(self.values.dtype)
-        return jnp.matmul(self.values, weights, precision="highest").astype(float)
+_GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
+_WHOLE_PRODUCT = 1024  # rows; up to here, a stored matrix is multiplied whole
+_ROWS_PER_SUM = 8, 32  # stored rows that are added in their own precision: traced, and on the host
 
 
-class Computed(Record):
-    """The matrix of `rows[index]`, of which the first `count` matter. Memory is linear in n."""
+class Matrix:
+    """A symmetric matrix, of which a solver needs small blocks and products."""
 
-    kernel: Kernel
-    rows: Rows
-    centre: Array | None  # None once the rows are prepared
-    index: Array | None
-    count: Any
-    dtype: str
-    picoseconds: int  # per float32 entry
-    shards: Shards
-
-    @property
-    def size(self) -> int:
-        return ops.count_rows(self.rows) if self.index is None else len(self.index)
+    def __len__(self) -> int:
+        raise NotImplementedError
 
     @property
     def entry_cost(self) -> float:
         """Roughly the nanoseconds that a CPU takes for one entry."""
-        return self.picoseconds / 1000 * (2 if self._guarded else 1)
+        raise NotImplementedError
 
-    @property
-    def _guarded(self) -> bool:
-        # Float32 work is checked afterwards; float64 work is what checks it.
-        return self.dtype == "float64"
+    def take(self, index: Array, count: Scalar | None = None) -> "Matrix":
+        """The matrix of the given rows, of which the first `count` matter."""
+        raise NotImplementedError
 
-    def _prepared(self, rows: Rows) -> Rows:
-        if self.centre is None:
-            return rows
-        return ops.prepare(self.kernel, rows, self.centre, self.dtype)
+    def for_compiled_loop(self) -> "Matrix | None":
+        """A copy with spare rows, if the host is to run its passes as one program."""
+        return None
 
-    def _take(self, index: Array) -> Rows:
-        index = index if self.index is None else take(self.index, index)
-        return self._prepared(ops.take_rows(self.rows, index))
+    def padded(self, size: int) -> "Matrix":
+        """With copies of its first row, up to that many."""
+        return self.take(np.arange(size) * (np.arange(size) < len(self)))
 
-    def part(self, index: Array) -> "Computed":
-        """The matrix of the given rows, gathered from every shard and prepared once."""
-        rows = self.shards.gather(self._take(index))
-        count = ops.count_rows(rows)
-        return self.replace(rows=rows, centre=None, index=None, count=count, shards=Shards())
-
-    def corners(self, index: Array) -> Callable[[int], Array]:
-        """A function from a size to the dense matrix of that many of the given rows."""
-        rows = self.part(index).rows
-
-        def corner(size: int) -> Array:
-            leading = ops.map_rows(lambda x: x[:size], rows)
-            return ops.block(self.kernel, leading, leading, self._guarded).astype(self.dtype)
-
-        return corner
-
-    def prepared(self) -> "Computed":
-        """The same matrix with a prepared copy of its rows, which pays over many products."""
-        rows = self.rows if self.index is None else ops.take_rows(self.rows, self.index)
-        return self.replace(rows=self._prepared(rows), centre=None, index=None)
+    def gathered(self) -> "Matrix":
+        """The matrix of every shard's rows."""
+        return self
 
     def dense(self) -> Array:
-        rows = self.prepared().rows
-        return ops.block(self.kernel, rows, rows, self._guarded).astype(self.dtype)
+        raise NotImplementedError
 
-    def rows_at(self, index: Array) -> Array:
-        """K[index, :]."""
-        values = ops.block(self.kernel, self._take(index), self.prepared().rows, self._guarded)
-        return values.astype(self.dtype)
+    def with_block(self, use: Callable[[Array], T]) -> T:
+        """A function of a working set's values, which may have spare rows and columns."""
+        return use(self.dense())
 
     def multiply(
-        self, columns: Array, weights: Array, wanted: Array | None = None, few: bool = False
+        self, coef: Array, columns: Array | None = None, wanted: Array | None = None
     ) -> Array:
-        """K[:, columns] @ weights in float64, at a cost that follows the weights that are not 0.
+        """K[:, columns] @ coef in float64, at a cost that follows the coefficients that are not 0.
 
-        Rows outside the mask `wanted` may be left at 0. `few` says that most weights are 0.
+        Rows outside the mask `wanted` may be left at 0.
         """
-        height, width = self._tile_shape(len(columns), few, wanted is None)
-        columns, weights, count = compact(columns, weights, width)
-        order, n_rows = (None, self.count) if wanted is None else where_true(wanted)
+        places, count = compact(coef != 0)
+        columns = places if columns is None else take(columns, places)
+        return self.product(columns, leading(take(coef, places), count), count, wanted)
 
-        def add_columns(j: Array, total: Array) -> Array:
-            right, scale = self.shards.gather(
-                (
-                    self._take(lax.dynamic_slice_in_dim(columns, j * width, width)),
-                    lax.dynamic_slice_in_dim(weights, j * width, width),
-                )
+    def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
+        """`multiply`, where the coefficients that are not 0 are the first `count`."""
+        raise NotImplementedError
+
+
+class Computed(Matrix, Record):
+    """Entries are computed as they are needed, so memory is linear in n."""
+
+    kernel: Kernel
+    rows: Prepared  # for float32; for float64, the rows as they were received
+    centre: Array | None
+    index: Array | None  # float64 rows are seldom read, so they are selected only then
+    count: Scalar | None
+    dtype: str
+    picoseconds: int  # per entry
+    shards: Shards
+
+    def __len__(self) -> int:
+        return len(first_rows(self.rows) if self.index is None else self.index)
+
+    @property
+    def entry_cost(self) -> float:
+        return self.picoseconds / 1000
+
+    def _with(self, rows: Prepared, index: Array | None, count: Any, shards: Shards) -> Self:
+        settings = self.dtype, self.picoseconds, shards
+        return type(self)(self.kernel, rows, self.centre, index, count, *settings)
+
+    def rows_at(self, places: Array | None) -> Prepared:
+        if self.index is not None:
+            places = self.index if places is None else take(self.index, places)
+        return self.rows if places is None else take_rows(self.rows, places)
+
+    def take(self, index: Array, count: Scalar | None = None) -> Self:
+        if self.dtype == "float32":
+            return self._with(self.rows_at(index), None, count, self.shards)
+        index = index if self.index is None else take(self.index, index)
+        return self._with(self.rows, index, count, self.shards)
+
+    def gathered(self) -> Self:
+        if not self.shards.axes:
+            return self
+        return self._with(self.shards.gather(self.rows_at(None)), None, None, UNSHARDED)
+
+    def _apply(self, use: Callable[[Kernel, Prepared, Prepared], T], left: Any, right: Any) -> T:
+        # Float32 work is checked afterwards; float64 work is what checks it.
+        if self.dtype == "float32":
+            return use(self.kernel, left, right)
+        return in_safe_form(self.kernel, left, right, self.centre, use)
+
+    def dense(self) -> Array:
+        rows = self.rows_at(None)
+        return self._apply(functools.partial(leaves.block, dtype=self.dtype), rows, rows)
+
+    def with_block(self, use: Callable[[Array], T]) -> T:
+        rows = self.rows_at(None)
+        return use(self._apply(lambda k, x, _: leaves.square_block(k, x, self.dtype), rows, rows))
+
+    @functools.cached_property
+    def staged(self) -> dict[Any, Prepared]:
+        """The leaves' copies of the rows."""
+        return {}
+
+    def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
+        is_fast = self.dtype == "float32"
+        places, n_rows = (None, self.count) if wanted is None or is_fast else compact(wanted)
+        left, staged = self.rows_at(places), self.staged if is_fast and on_host(coef) else None
+
+        def times(right: Prepared, coef: Array, count: Scalar | None) -> Array:
+            settings: dict[str, Any]
+            settings = {"coef": coef, "n_left": n_rows, "n_right": count, "staged": staged}
+            return self._apply(functools.partial(leaves.product, **settings), left, right)
+
+        if self.shards.axes:  # the shards pass their columns round, a tile at a time
+            size = max(1, 2 * current_device().tile_columns // self.shards.count)
+            f = fold_tiles(
+                lambda total, tile: total + times(*self.shards.gather(tile), None),  # type: ignore[call-arg]
+                jnp.zeros(len(self)),
+                (self.rows_at(columns), jnp.pad(coef, (0, -len(coef) % size * (len(coef) > size)))),
+                Tiling(size, self.shards.max(count)),
+            )
+        else:
+            f = times(self.rows_at(columns), coef, count)
+        return f if places is None else scattered(f, places, n_rows, len(self))
+
+
+class Stored(Matrix, Record):
+    """The rows and columns `index` of a matrix in memory."""
+
+    values: Array
+    index: Array | None = None
+    origin: Computed | None = None  # the whole matrix unstored, where a block is cheaper from that
+    dtype: str | None = None  # of its blocks, if not that of the values
+
+    @classmethod
+    def of(cls, matrix: Any) -> "Stored":
+        is_cheap = matrix.dtype == "float32" and matrix.entry_cost < _GATHER_COST
+        return cls(matrix.dense(), None, matrix if is_cheap else None)
+
+    def __len__(self) -> int:
+        return len(self.values if self.index is None else self.index)
+
+    @property
+    def entry_cost(self) -> float:
+        return 0.15
+
+    def take(self, index: Array, count: Scalar | None = None) -> Matrix:
+        index = index if self.index is None else take(self.index, index)
+        if 2 * len(index) > len(self.values):
+            return Stored(self.values, index, self.origin, self.dtype)
+        if self.origin is not None:
+            return self.origin.take(index, count)
+        if 8 * len(index) ** 2 > 2**28:  # a copy would be faster, but takes too much memory
+            return Stored(self.values, index, None, self.dtype)
+        return Stored(gather_block(self.values, index, index), dtype=self.dtype)
+
+    def dense(self) -> Array:
+        index = self.index
+        values = self.values if index is None else gather_block(self.values, index, index)
+        return values if self.dtype in (None, values.dtype) else values.astype(self.dtype)
+
+    def multiply(
+        self, coef: Array, columns: Array | None = None, wanted: Array | None = None
+    ) -> Array:
+        n = len(self.values)
+        if n > _WHOLE_PRODUCT and (current_device().is_cpu or 2 * len(coef) < n):
+            return super().multiply(coef, columns, wanted)
+        if self.index is not None:
+            columns = self.index if columns is None else take(self.index, columns)
+        if columns is not None:
+            is_host = namespace(coef, columns) is np
+            coef = np.bincount(columns, coef, n) if is_host else jnp.zeros(n).at[columns].add(coef)
+        f = matmul(self.values, coef.astype(self.values.dtype)).astype(float)
+        return f if self.index is None else take(f, self.index)
+
+    def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
+        if self.index is None:
+            return add_rows(self.values, columns, coef, count)
+        return take(add_rows(self.values, take(self.index, columns), coef, count), self.index)
+
+
+def add_rows(values: Array, rows: Array, coef: Array, count: Scalar) -> Array:
+    """Σ coef[k]·values[rows[k]] in float64, over the first `count`."""
+    coef = coef.astype(values.dtype)
+    if on_host(coef):
+        import scipy.sparse  # whose product reads the rows in place
+
+        ends = np.minimum(np.arange(0, count + _ROWS_PER_SUM[1], _ROWS_PER_SUM[1]), count)
+        selection = scipy.sparse.csr_array((coef, rows, ends), (len(ends) - 1, len(values)))
+        with pool.outside_python:
+            return (selection @ values).sum(axis=0, dtype=float)
+    if not current_device().is_cpu or values.shape[1] <= _WHOLE_PRODUCT:
+        return matmul(coef, take(values, rows)).astype(float)
+    size = _ROWS_PER_SUM[0]
+
+    def add_all(values: Array, rows: Array, coef: Array, count: Scalar) -> Array:
+        def step(i: Scalar, total: Array) -> Array:
+            return total + sum(
+                coef[k] * values[rows[k]] for k in (i * size + j for j in range(size))
             )
 
-            def add_tile(i: Array, total: Array) -> Array:
-                # The last tile overlaps the one before it, so that no row is padding.
-                start = jnp.minimum(i * height, self.size - height)
-                places = start + jnp.arange(height, dtype=jnp.int32)
-                if order is None and self.index is None:
-                    left = self._prepared(
-                        ops.map_rows(
-                            lambda x: lax.dynamic_slice_in_dim(x, start, height), self.rows
-                        )
-                    )
-                else:
-                    left = self._take(places if order is None else take(order, places))
-                tile = ops.block_product(self.kernel, left, right, scale, self._guarded)
-                before = lax.dynamic_slice_in_dim(total, start, height)
-                after = before + jnp.where(places >= i * height, tile, 0)
-                return lax.dynamic_update_slice_in_dim(total, after, start, 0)
+        return lax.fori_loop(0, -(-count // size), step, jnp.zeros(values.shape[1]))
 
-            return lax.fori_loop(0, -(-n_rows // height), add_tile, total)
-
-        n_tiles = self.shards.max(-(-count // width))
-        total = lax.fori_loop(0, n_tiles, add_columns, jnp.zeros(self.size))
-        return total if order is None else total.at[order].set(total, unique_indices=True)
-
-    def multiply_all(self, weights: Array) -> Array:
-        """K @ weights in float64."""
-        return self.multiply(jnp.arange(self.size, dtype=jnp.int32), weights)
-
-    def _tile_shape(self, n_columns: int, few: bool, is_all_rows: bool) -> tuple[int, int]:
-        device = current_device()
-        # The last tile of columns is half empty on average, so fewer columns get narrower tiles.
-        narrowing = 1 if not device.is_cpu else 8 if few else 4 if n_columns <= 1024 else 2
-        width = max(1, min(device.tile_columns // narrowing // self.shards.count, n_columns))
-        tallest = device.tile_rows * min(16, max(1, device.tile_columns // width) ** 2)
-        tallest = tallest if is_all_rows else device.tile_rows // 2
-        if ops.is_sparse(self.rows):  # each tile expands its columns again
-            tallest = 8 * device.tile_rows
-        return -(-self.size // -(-self.size // tallest)), width
-
-
-Matrix = Stored | Computed
-
-
-def compact(columns: Array, weights: Array, multiple: int) -> tuple[Array, Array, Array]:
-    """Put the weights that are not 0 first, and pad with zero weights on the first column."""
-    order, count = where_true(weights != 0)
-    padding = 0, -len(order) % multiple
-    weights, columns = (
-        jnp.pad(take(weights, order), padding),
-        jnp.pad(take(columns, order), padding),
+    padding = 0, -len(coef) % size
+    return as_one_kernel(
+        add_all, values, jnp.pad(rows, padding, "edge"), jnp.pad(coef, padding), count
     )
-    return jnp.where(weights != 0, columns, columns[0]), weights, count
+
+
+class Either(Matrix, Record):
+    """One of two precisions, chosen while a traced program runs."""
+
+    is_precise: Scalar
+    fast: Matrix
+    precise: Matrix
+
+    def __len__(self) -> int:
+        return len(self.fast)
+
+    @property
+    def entry_cost(self) -> float:
+        return self.fast.entry_cost
+
+    def _both(self, change: Callable[[Matrix], Matrix]) -> "Either":
+        return Either(self.is_precise, change(self.fast), change(self.precise))
+
+    def _chosen(self, use: Callable[[Matrix], T]) -> T:
+        return branch(self.is_precise, lambda: use(self.precise), lambda: use(self.fast))
+
+    def take(self, index: Array, count: Scalar | None = None) -> "Either":
+        return self._both(lambda matrix: matrix.take(index, count))
+
+    def gathered(self) -> "Either":
+        return self._both(lambda matrix: matrix.gathered())
+
+    def with_block(self, use: Callable[[Array], T]) -> T:
+        return self._chosen(lambda matrix: matrix.with_block(use))
+
+    def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
+        return self._chosen(lambda matrix: matrix.product(columns, coef, count, wanted))

@@ -3,156 +3,217 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxsvm._core.device import SMALLEST_KERNEL_LOOP, as_one_kernel, bucket, current_device
-from jaxsvm._core.record import Record
-from jaxsvm._kernels.base import Combination, Kernel
-from jaxsvm._kernels.builtin import Additive, Decaying
+from jaxsvm._gram.dense import DenseRows
+from jaxsvm._gram.tiles import Tiling, map_tiles
+from jaxsvm._kernels.rows import Rows, Term
+from jaxsvm._runtime.device import SMALLEST_KERNEL_LOOP, as_one_kernel, current_device
+from jaxsvm._runtime.executors import Array, Scalar, namespace
+from jaxsvm._runtime.resize import resized
 
-_CHUNK = 8  # entries per chunk
+_CHUNK = 8  # entries that a traced loop reads at a time
 _CHUNKS_PER_STEP = 512
 _DENSE_ELEMENTS = 2**23  # the most that is expanded at a time
-LARGEST_SPARSE_NORM = 1e8  # high, because the direct form visits every zero
 
 
-class SparseRows(Record):
-    """Rows cut into chunks of equal length, so that one long row costs only its own entries."""
+class SparseRows(Rows):
+    """Compressed rows. Selections of them share the entries, so that no shape depends on which."""
 
-    columns: Any  # (chunks, _CHUNK); unused places hold the value 0
-    values: Any
-    first_chunk: Any  # (rows,)
-    n_chunks: Any
+    values: Array  # of the entries, followed by at least `_CHUNK` spare places
+    columns: Array
+    starts: Array  # (rows,)
+    lengths: Array
     width: int
 
-    @classmethod
-    def from_scipy(cls, matrix: Any) -> "SparseRows":
-        matrix = matrix.tocsr().astype(np.float64)
-        matrix.sum_duplicates()
-        lengths = np.diff(matrix.indptr)
-        n_chunks = (-(-lengths // _CHUNK)).astype(np.int32)
-        first_chunk = np.cumsum(n_chunks, dtype=np.int32) - n_chunks
-        shift = first_chunk.astype(np.int64) * _CHUNK - matrix.indptr[:-1]
-        places = np.arange(matrix.nnz) + np.repeat(shift, lengths)
-        # A power of two, so that the folds of one data set share compiled code.
-        shape = 2 ** bucket(int(n_chunks.sum())).bit_length(), _CHUNK
-        columns, values = np.zeros(shape, np.int32), np.zeros(shape)
-        columns.reshape(-1)[places], values.reshape(-1)[places] = matrix.indices, matrix.data
-        return cls(columns, values, first_chunk, n_chunks, matrix.shape[1])
+    is_sparse = True
+    largest_expanded_norm = 1e8  # high, because the direct form visits every zero
 
     @classmethod
-    def from_dense(cls, dense: Array) -> "SparseRows":
-        size, width = dense.shape
-        values = jnp.pad(dense, ((0, 0), (0, -width % _CHUNK)))
-        columns = jnp.tile(jnp.arange(values.shape[1], dtype=jnp.int32) % width, size)
-        n_chunks = jnp.full(size, values.shape[1] // _CHUNK, jnp.int32)
-        chunks = (x.reshape(-1, _CHUNK) for x in (columns, values))
-        return cls(next(chunks), next(chunks), jnp.cumsum(n_chunks) - n_chunks, n_chunks, width)
+    def from_scipy(cls, matrix: Any) -> Self:
+        matrix = matrix.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.astype(float)
+            matrix.sum_duplicates()
+        entries = matrix.data.astype(float, copy=False), matrix.indices.astype(np.int32, copy=False)
+        # A power of two, so that the folds of one data set share compiled code.
+        size = 2 ** max(10, (len(matrix.data) + _CHUNK).bit_length())
+        starts = matrix.indptr.astype(np.int32)
+        return cls(*resized(entries, size), starts[:-1], np.diff(starts), matrix.shape[1])
+
+    def in_own_form(self, queries: Rows) -> Self:
+        if isinstance(queries, type(self)):
+            return queries
+        if self._is_on_host:
+            return self.from_scipy(queries.scipy)
+        (n, width), dense = queries.shape, queries.entries
+        entries = dense.ravel(), jnp.tile(jnp.arange(width, dtype="int32"), n)
+        starts = width * jnp.arange(n, dtype="int32")
+        return type(self)(*resized(entries, dense.size + _CHUNK), starts, 0 * starts + width, width)
+
+    def as_array(self) -> Array:
+        return self.scipy.toarray() if self._is_on_host else self.transposed().T
+
+    def entry_cost(self) -> float:
+        return 1 + 0.15 * self.values.size / len(self)
+
+    @functools.cached_property
+    def scipy(self) -> Any:
+        import scipy.sparse
+
+        ends = np.concatenate([[0], np.cumsum(self.lengths)])
+        if np.array_equal(self.starts, ends[:-1] + self.starts[:1]):
+            first = self.starts[:1].sum()
+            places: Any = slice(first, first + ends[-1])
+        else:
+            places = np.repeat(self.starts - ends[:-1], self.lengths) + np.arange(ends[-1])
+        parts = self.values[places], self.columns[places], ends.astype(np.int32)
+        return scipy.sparse.csr_array(parts, self.shape)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.first_chunk.shape, self.width
+    def shape(self) -> tuple[int, int]:
+        return self.starts.shape[-1], self.width
 
-    def __len__(self) -> int:
-        return len(self.first_chunk)
+    @property
+    def entries(self) -> Array:
+        return self.values
 
-    def map_rows(self, function: Callable[[Array], Array]) -> "SparseRows":
-        """Select or reorder rows. The entries themselves are shared."""
-        return self.replace(
-            first_chunk=function(self.first_chunk), n_chunks=function(self.n_chunks)
-        )
+    @property
+    def per_row(self) -> tuple[Array, Array]:
+        return self.starts, self.lengths
 
-    def _fold(self, add: Callable[[Array, Array, Array, Array], Array], start: Array) -> Array:
-        """Fold `add(total, row, columns, values)` over the chunks. Spare chunks have row `len`."""
-        ends = jnp.cumsum(self.n_chunks)
-        offsets = self.first_chunk - (ends - self.n_chunks)
+    @property
+    def _is_on_host(self) -> bool:
+        return namespace(self.values, self.starts) is np
 
-        def step(i: Array, total: Array) -> Array:
-            position = i * _CHUNKS_PER_STEP + jnp.arange(_CHUNKS_PER_STEP)
-            row = jnp.searchsorted(ends, position, side="right", method="scan_unrolled")
-            chunk = offsets[row] + position
-            return add(total, row, self.columns[chunk], self.values[chunk])
+    def with_per_row(self, arrays: tuple[Array, Array]) -> Self:
+        return type(self)(self.values, self.columns, *arrays, self.width)
 
-        return lax.fori_loop(0, -(-ends[-1] // _CHUNKS_PER_STEP), step, start)
+    def astype(self, dtype: Any) -> Self:
+        if self.dtype == dtype:
+            return self
+        return self.replace(values=self.values.astype(dtype))
+
+    def terms_per_row(self) -> Array:
+        return self.lengths
+
+    def total(self, function: Callable[[Array], Array], weights: Array) -> Array:
+        return self._sum_entries(lambda v, w: function(v) * w, [weights], np.zeros((), self.dtype))
+
+    def dot(self, vector: Array) -> Array:
+        return self.scipy @ vector if self._is_on_host else self.total(lambda v: v, vector)
+
+    def weighted_sum(self, coef: Array) -> Array:
+        if self._is_on_host:
+            return self.scipy.T @ coef
+
+        def add(total: Array, row: Array, columns: Array, values: Array) -> Array:
+            return total.at[columns].add(coef[row][:, None] * values)
+
+        return self._fold(add, jnp.zeros(self.width))
+
+    def inner_products(self, other: Self, weights: Array) -> Array:
+        return self.sum_terms(other, lambda x, z, weight: weight * x * z, weights)
+
+    def sum_terms(self, other: Self, term: Term, weights: Array, directly: bool = False) -> Array:
+        if directly:
+            return self._with_dense(other, lambda x, z: x.sum_terms(z, term, weights, True))
+        if len(self) < len(other):
+            return other.sum_terms(self, term, weights).T
+
+        def against(rows: Self) -> Array:
+            dense, gamma = rows.transposed(), weights[:, None]
+            at_zero = term(0 * gamma, dense, gamma).sum(axis=0)
+            return self._sum_entries(
+                lambda v, *rest: term(v[..., None], *rest), [dense, gamma], at_zero
+            ).T
+
+        return other._map_groups(against, len(self)).T
+
+    def pairwise(self, other: Self, function: Callable[[Array, Array], Array]) -> Array:
+        return self._with_dense(other, lambda x, z: x.pairwise(z, function))
+
+    def _with_dense(self, other: Self, block: Callable[[DenseRows, DenseRows], Array]) -> Array:
+        def against(rows: Self) -> Array:
+            right = DenseRows(rows.as_array())
+            return self._map_groups(lambda x: block(DenseRows(x.as_array()), right), len(rows)).T
+
+        return other._map_groups(against, len(self)).T
+
+    def _map_groups(self, function: Callable[[Self], Array], n_results: int) -> Array:
+        """Join a row-wise function of groups of rows that are few enough to expand."""
+        size = min(64, max(1, _DENSE_ELEMENTS // self.width))
+        return map_tiles(function, self, Tiling(size), np.zeros(n_results, self.dtype))
 
     def transposed(self) -> Array:
         """The dense (width, rows) array."""
+        if self._is_on_host:
+            return self.scipy.T.toarray(order="C")
         return self._fold(
             lambda total, row, columns, values: total.at[columns, row[:, None]].add(values),
-            jnp.zeros(self.shape[::-1], self.values.dtype),
+            jnp.zeros(self.shape[::-1], self.dtype),
         )
 
-    def weighted_sum(self, weights: Array) -> Array:
-        """Σᵢ weights[i]·row i, as a dense vector."""
+    def _fold(self, add: Callable[[Array, Array, Array, Array], Array], start: Array) -> Array:
+        """Fold `add(total, row, columns, values)` over the chunks. Spare entries have value 0."""
+        n_chunks = (self.lengths + _CHUNK - 1) // _CHUNK
+        ends = jnp.cumsum(n_chunks)
 
-        def add(total: Array, row: Array, columns: Array, values: Array) -> Array:
-            scale = weights.at[row].get(mode="fill", fill_value=0)
-            return total.at[columns].add(scale[:, None] * values)
+        def step(i: Scalar, total: Array) -> Array:
+            chunk = i * _CHUNKS_PER_STEP + jnp.arange(_CHUNKS_PER_STEP)
+            row = jnp.searchsorted(ends[:-1], chunk, side="right", method="scan_unrolled")
+            offsets = (chunk - (ends - n_chunks)[row])[:, None] * _CHUNK + jnp.arange(_CHUNK)
+            places = self.starts[row][:, None] + offsets
+            values = jnp.where(offsets < self.lengths[row][:, None], self.values[places], 0)
+            return add(total, row, self.columns[places], values)
 
-        return self._fold(add, jnp.zeros(self.width, self.values.dtype))
+        return lax.fori_loop(0, -(-ends[-1] // _CHUNKS_PER_STEP), step, start)
 
-    def sum_entries(self, function: Callable[[Array, Array], Array], at_zero: Array) -> Array:
-        """Per row, `at_zero` plus what each entry adds to `function(value, column)` over a zero."""
+    def _sum_entries(
+        self, function: Callable[..., Array], tables: list[Array], at_zero: Array
+    ) -> Array:
+        """Per row, `at_zero` plus what each entry adds over a zero to `function(value, *lines)`.
 
-        def gain(columns: Array, values: Array) -> Array:
-            places = ((values[..., k], columns[..., k]) for k in range(_CHUNK))
-            gains = (function(v, c) - function(jnp.zeros_like(v), c) for v, c in places)
-            return functools.reduce(operator.add, gains)
+        The lines are those of the `tables` for the entry's column.
+        """
+
+        def gain(values: Array, columns: Array, tables: list[Array]) -> Array:
+            lines = [table[columns] for table in tables]
+            return function(values, *lines) - function(0 * values, *lines)
+
+        if self._is_on_host:
+            rows, sums = self.scipy, np.zeros((len(self), *at_zero.shape), self.dtype)
+            has_any, gains = self.lengths > 0, gain(rows.data, rows.indices, tables)
+            sums[has_any] = np.add.reduceat(gains, rows.indptr[:-1][has_any])
+            return sums + at_zero
 
         def add_chunks(total: Array, row: Array, columns: Array, values: Array) -> Array:
-            return total.at[row].add(gain(columns, values), indices_are_sorted=True)
+            gains = (gain(values[:, k], columns[:, k], tables) for k in range(_CHUNK))
+            return total.at[row].add(functools.reduce(operator.add, gains), indices_are_sorted=True)
 
-        def add_row(row: Array, total: Array) -> Array:
-            def add_chunk(chunk: Array, part: Array) -> Array:
-                return part + gain(self.columns[chunk].astype("uint32"), self.values[chunk])
+        def add_rows(rows: Self, tables: list[Array], start: Array) -> Array:
+            def add_row(row: Scalar, total: Array) -> Array:
+                first, length = rows.starts[row], rows.lengths[row]
 
-            first = self.first_chunk[row]
-            return total.at[row].set(
-                lax.fori_loop(first, first + self.n_chunks[row], add_chunk, at_zero)
-            )
+                def add_chunk(chunk: Scalar, part: Array) -> Array:
+                    for offset in (chunk * _CHUNK + k for k in range(_CHUNK)):
+                        place = (first + offset).astype("uint32")
+                        value = jnp.where(offset < length, rows.values[place], 0)
+                        part += gain(value, rows.columns[place].astype("uint32"), tables)
+                    return part
+
+                return total.at[row].set(
+                    lax.fori_loop(0, -(-length // _CHUNK), add_chunk, total[row])
+                )
+
+            return lax.fori_loop(0, len(rows), add_row, start)
 
         start = jnp.broadcast_to(at_zero, (len(self), *at_zero.shape))
         if not current_device().is_cpu or at_zero.size < SMALLEST_KERNEL_LOOP:
             return self._fold(add_chunks, start)
         # On a CPU, XLA vectorises the slice of a row but not a gather of several.
-        return as_one_kernel(lambda start: lax.fori_loop(0, len(self), add_row, start), start)
-
-
-def sparse_block(kernel: Kernel, left: SparseRows, right: SparseRows, guarded: bool) -> Array:
-    """K(left, right), expanding a few rows of the shorter side at a time."""
-    if len(left) < len(right):
-        return sparse_block(kernel, right, left, guarded).T
-
-    def block(part: Kernel, dense: Array) -> Array:
-        if isinstance(part, Combination) and not part.has_own_formula:
-            return part.combine(*(block(inner, dense) for inner in part.parts))
-        if isinstance(part, Additive) and not part.has_own_formula:
-            gamma = part.feature_weights(left.width, dense.dtype)[:, None]
-            at_zero = part.term(jnp.zeros_like(gamma), dense, gamma).sum(axis=0)
-
-            def stored() -> Array:
-                return left.sum_entries(
-                    lambda v, c: part.term(v[..., None], dense[c], gamma[c]), at_zero
-                )
-
-            def direct() -> Array:
-                return _map_expanded(lambda rows: part.sum_terms(rows.T, dense.T, unrolled=1), left)
-
-            if guarded and isinstance(part, Decaying):  # the terms cancel against `at_zero`
-                return part.link(lax.cond(at_zero.max() > LARGEST_SPARSE_NORM, direct, stored))
-            return part.link(stored())
-        return _map_expanded(lambda rows: Kernel.block(part, rows.T, dense.T), left)
-
-    return _map_expanded(lambda dense: block(kernel, dense).T, right).T
-
-
-def _map_expanded(function: Callable[[Array], Array], rows: SparseRows) -> Array:
-    """Join `function` of the dense transposes of consecutive groups of rows."""
-    size = min(len(rows), 64, max(1, _DENSE_ELEMENTS // rows.width))
-    groups = jnp.arange(-(-len(rows) // size) * size).reshape(-1, size)
-    results = lax.map(lambda i: function(rows.map_rows(lambda x: x[i]).transposed()), groups)
-    return results.reshape(groups.size, -1)[: len(rows)]
+        return as_one_kernel(add_rows, self, tables, start)

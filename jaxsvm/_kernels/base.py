@@ -1,18 +1,23 @@
 """The kernel base class, and kernels made of other kernels."""
 
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxsvm._core.record import Record, describe, is_traced
+from jaxsvm._kernels.rows import Prepared, Rows
+from jaxsvm._runtime.executors import Array, Scalar, namespace
+from jaxsvm._runtime.record import Record, describe, is_traced
 
-_PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a generic block holds
-_FAST_FORMS = ("prepare", "block", "rounding", "entry_cost", "is_positive_semidefinite")
+_FAST_FORMS = (
+    "prepare", "block", "direct_block", "may_cancel", "is_factored", "rounding", "entry_cost",
+    "is_matrix_product", "runs_in_numpy", "is_positive_semidefinite",
+)  # fmt: skip
 _FORMULA = {"__call__", "term", "link", "shifted", "feature_weights", "combine", "parts"}
 
 
@@ -35,7 +40,8 @@ class Kernel(Record):
 
     positive: ClassVar[tuple[str, ...]] = ()
     needs_non_negative_features: ClassVar[bool] = False
-    has_own_formula: ClassVar[bool] = False
+    is_precomputed: ClassVar[bool] = False
+    is_factored: ClassVar[bool] = False  # a product is then left.dot(right.weighted_sum(coef))
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
 
     def __init_subclass__(cls) -> None:
@@ -46,9 +52,8 @@ class Kernel(Record):
                 f"annotated fields that are not static; got {cls.positive!r}."
             )
         foreign = (base for base in cls.__mro__ if not base.__module__.startswith("jaxsvm."))
-        cls.has_own_formula = any(_FORMULA & vars(base).keys() for base in foreign)
-        if cls.has_own_formula:  # a parent's fast forms would compute the parent's formula
-            for name in _FAST_FORMS:
+        if any(_FORMULA & vars(base).keys() for base in foreign):
+            for name in _FAST_FORMS:  # a parent's would compute the parent's formula
                 setattr(cls, name, getattr(Kernel, name))
 
     def __post_init__(self) -> None:
@@ -62,29 +67,35 @@ class Kernel(Record):
         """K(x, z) for two vectors."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
 
-    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
-        """Turn float64 rows into what `block` takes: arrays with one entry per row."""
-        return X
+    def prepare(self, rows: Rows, centre: Array | None, dtype: str) -> Prepared:
+        """Turn float64 rows into what `block` takes."""
+        return rows.astype("float64")
 
-    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
-        """K between two sets of prepared rows. Unless `guarded`, large terms may cancel."""
-        rows = max(1, _PAIRWISE_ELEMENTS // max(1, right.size))
-        one_row = jax.checkpoint(lambda x: jax.vmap(lambda z: self(x, z))(right))
-        values = lax.map(one_row, left, batch_size=min(rows, len(left)))
-        if values.ndim != 2:
-            raise ValueError(
-                f"A kernel must return one number for two points, not shape {values.shape[2:]}. "
-                "Sum over the features."
-            )
-        return values.astype(left.dtype)
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        """K between two sets of prepared rows, in the form that is fastest."""
+        return left.pairwise(right, self)
 
-    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
+    def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
+        """Whether `block` would subtract numbers so large that float64 loses the result."""
+        return np.False_
+
+    def direct_block(self, left: Rows, right: Rows) -> Array:
+        """K between float64 rows as they were received, in a form that never cancels."""
+        return left.pairwise(right, self)
+
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
         """Per row, an s² such that an entry's error is about ε·sᵢ·sⱼ; None if that is unknown.
 
-        `total(function, gamma, centred)` sums `function(feature, gamma)` over each row. Distances
-        beyond `limit` come from the differences of the rows as they were received.
+        Distances beyond `limit` are taken to come from `direct_block`.
         """
         return None
+
+    def is_matrix_product(self) -> bool:
+        """Whether `block` is a function of inner products, so that columns of zeros are free."""
+        return False
+
+    def runs_in_numpy(self) -> bool:
+        return False
 
     def entry_cost(self, width: int) -> float:
         """Roughly the nanoseconds per entry on a CPU, which steers what is stored."""
@@ -111,7 +122,7 @@ class Kernel(Record):
         return Sum(as_kernel(other), self) if callable(other) else NotImplemented
 
     def __mul__(self, other: Any) -> "Kernel":
-        if isinstance(other, numbers.Real | np.ndarray | Array):
+        if isinstance(other, numbers.Real | Array):
             return Scaled(other, self)
         return Product(self, as_kernel(other)) if callable(other) else NotImplemented
 
@@ -136,9 +147,9 @@ def _as_float(value: Any) -> Any:
     if isinstance(value, int | np.number):
         return float(value)
     is_list = isinstance(value, list | tuple) and value and all(map(np.isscalar, value))
-    if is_list or (hasattr(value, "__array__") and not isinstance(value, Array)):
+    if is_list or (hasattr(value, "__array__") and not isinstance(value, jax.Array)):
         value = np.array(value)  # a copy, so that later changes do not reach a fitted model
-    if isinstance(value, np.ndarray | Array) and jnp.issubdtype(value.dtype, jnp.integer):
+    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.integer):
         return value.astype(float)
     return value
 
@@ -167,6 +178,22 @@ def as_kernel(kernel: Any) -> Kernel:
     return Function(kernel)
 
 
+class Direct(Kernel):
+    """Another kernel in its direct form, whose prepared rows are the rows as they were received."""
+
+    kernel: Kernel
+
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        return self.kernel.direct_block(left, right)
+
+    @property
+    def is_factored(self) -> bool:  # type: ignore[override]
+        return self.kernel.is_factored
+
+    def runs_in_numpy(self) -> bool:
+        return self.kernel.runs_in_numpy()
+
+
 class Combination(Kernel):
     """A function of the values of other kernels."""
 
@@ -180,17 +207,30 @@ class Combination(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return self.combine(*(part(x, z) for part in self.parts))
 
-    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
-        return [part.prepare(X, centre, dtype) for part in self.parts]
+    def prepare(self, rows: Rows, centre: Array | None, dtype: str) -> Prepared:
+        return [part.prepare(rows, centre, dtype) for part in self.parts]
 
-    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
+    def block(self, left: Prepared, right: Prepared) -> Array:
         sides = zip(self.parts, left, right, strict=True)
-        return self.combine(*(part.block(a, b, guarded) for part, a, b in sides))
+        return self.combine(*(part.block(a, b) for part, a, b in sides))
 
-    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
-        sizes = [part.rounding(total, limit) for part in self.parts]
+    def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
+        sides = zip(self.parts, left, right, strict=True)
+        return functools.reduce(operator.or_, (part.may_cancel(a, b) for part, a, b in sides))
+
+    def direct_block(self, left: Rows, right: Rows) -> Array:
+        return self.combine(*(part.direct_block(left, right) for part in self.parts))
+
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
+        sizes = [part.rounding(rows, centre, limit) for part in self.parts]
         known = [size for size in sizes if size is not None]
-        return 2 * jnp.abs(self.combine(*known)) if len(known) == len(sizes) else None
+        return abs(self.combine(*known)) * 2 if len(known) == len(sizes) else None
+
+    def is_matrix_product(self) -> bool:
+        return all(part.is_matrix_product() for part in self.parts)
+
+    def runs_in_numpy(self) -> bool:
+        return all(part.runs_in_numpy() for part in self.parts)
 
     def entry_cost(self, width: int) -> float:
         return sum(part.entry_cost(width) for part in self.parts)
@@ -228,17 +268,18 @@ class Product(Combination):
 class Scaled(Combination):
     """scale · kernel(x, z), written `scale * kernel`."""
 
-    scale: Any
+    scale: Scalar
     kernel: Kernel
     positive = ("scale",)
 
     def combine(self, *values: Array) -> Array:
-        if jnp.ndim(self.scale):
+        if np.ndim(self.scale):
             raise ValueError(
-                f"A kernel's multiplier must be a scalar, not shape {jnp.shape(self.scale)}. "
+                f"A kernel's multiplier must be a scalar, not shape {np.shape(self.scale)}. "
                 "Use jax.vmap over stacked kernels."
             )
-        return jnp.asarray(self.scale, jnp.result_type(values[0], 1.0)) * values[0]
+        xp = namespace(self.scale, values[0])
+        return xp.asarray(self.scale, xp.result_type(values[0], 1.0)) * values[0]
 
     def __repr__(self) -> str:
         return f"{describe(self.scale)} * {_bracketed(self.kernel)}"

@@ -1,18 +1,16 @@
 """The eight built-in kernels. Each is link(Σ term(xᵢ, zᵢ, γᵢ)) for its own term and link."""
 
-import functools
-import operator
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.rows import Prepared, Rows
+from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 
-LARGEST_EXPANDED_NORM = 1e4  # beyond it, ‖x‖² − 2x·z + ‖z‖² loses over four of float64's digits
+Gamma = float | Array  # one value, or one for each feature
 
 
 class Additive(Kernel):
@@ -39,23 +37,31 @@ class Additive(Kernel):
     def link(self, total: Array) -> Array:
         return total
 
-    def magnitude(self, x: Array, gamma: Array) -> Array:
-        """How large one feature's terms get."""
-        return jnp.abs(self.term(x, x, gamma)) + jnp.abs(self.term(x, 0 * x, gamma))
+    def feature_size(self, x: Array) -> Array:
+        """How large a feature's terms get, if γ is 1."""
+        return abs(x)
 
-    def link_rounding(self, magnitude: Array) -> Array:
-        """The error of the link, in units of ε, when its terms add up to `magnitude`."""
-        return magnitude
+    def link_rounding(self, size: Array, limit: Array) -> Array:
+        """The error of the link, in units of ε, when its terms add up to `size`."""
+        return size
 
     def feature_weights(self, width: int, dtype: Any) -> Array:
         """γ, once per feature."""
-        gamma = jnp.asarray(getattr(self, "gamma", 1.0), dtype)
-        if gamma.shape not in ((), (width,)):
+        gamma = getattr(self, "gamma", 1.0)
+        if np.shape(gamma) not in ((), (width,)):
             raise ValueError(
                 f"gamma must be a scalar or one value for each of the {width} features, not shape "
-                f"{gamma.shape}. Use jax.vmap over stacked kernels."
+                f"{np.shape(gamma)}. Use jax.vmap over stacked kernels."
             )
-        return jnp.broadcast_to(gamma, (width,))
+        xp = namespace(gamma)
+        return xp.broadcast_to(xp.asarray(gamma, dtype), (width,))  # free, however wide
+
+    def _weights(self, rows: Rows) -> Array:
+        weights = self.feature_weights(rows.shape[1], rows.dtype)
+        return weights if on_host(rows.entries) else jnp.asarray(weights)
+
+    def _sizes(self, rows: Rows) -> Array:
+        return rows.total(self.feature_size, self._weights(rows))
 
     def __call__(self, x: Array, z: Array) -> Array:
         x, z = jnp.broadcast_arrays(jnp.atleast_1d(jnp.asarray(x)) * 1.0, jnp.asarray(z) * 1.0)
@@ -63,45 +69,37 @@ class Additive(Kernel):
             raise ValueError("kernel(x, z) takes two points. Use gram(kernel, X, Z) for matrices.")
         return self.link(jnp.sum(self.term(x, z, self.feature_weights(len(x), x.dtype))))
 
-    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
+    def prepare(self, rows: Rows, centre: Array | None, dtype: str) -> Prepared:
         # Centring saves float32 the digits that rows share. Float64 has them all already.
-        return (X - centre if self.is_stationary and dtype != "float64" else X).astype(dtype)
+        is_centred = self.is_stationary and dtype != "float64"
+        return rows.shifted(centre if is_centred else None).astype(dtype)
 
-    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
-        return self.link(self.sum_terms(left, right))
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        return self.link(left.sum_terms(right, self.term, self._weights(left)))
 
-    def sum_terms(self, left: Array, right: Array, unrolled: int = 16) -> Array:
-        """Σ term for every pair, a few features at a time: XLA vectorises that over the pairs."""
-        width = left.shape[1]
-        steps = -(-width // unrolled)
-        size = width // steps
+    def direct_block(self, left: Rows, right: Rows) -> Array:
+        return self.link(left.sum_terms(right, self.term, self._weights(left), directly=True))
 
-        def terms(x: Array, z: Array, gamma: Array) -> Array:
-            each = (self.term(x[k][:, None], z[k], gamma[k]) for k in range(len(gamma)))
-            return functools.reduce(operator.add, each)
-
-        columns = left.T, right.T, self.feature_weights(width, left.dtype)
-        if steps == 1:
-            return jax.checkpoint(terms)(*columns)
-        first = width - (steps - 1) * size
-        rest = [c[first:].reshape(steps - 1, size, *c.shape[1:]) for c in columns]
-        start = jax.checkpoint(terms)(*(c[:first] for c in columns))
-        return lax.scan(lambda s, c: (s + jax.checkpoint(terms)(*c), None), start, rest)[0]
-
-    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
-        return self.link_rounding(total(self.magnitude, self.feature_weights, self.is_stationary))
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
+        sizes = self._sizes(rows.shifted(centre if self.is_stationary else None))
+        return self.link_rounding(sizes, limit)
 
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.04 * width
+
+    def runs_in_numpy(self) -> bool:
+        return True
 
     def is_positive_semidefinite(self) -> bool:
         return True
 
 
-def _inner_products(left: Array, right: Array, weights: Array) -> Array:
-    """Σ weights·x·z for every pair. The side with fewer rows takes the weights."""
-    left, right = (left * weights, right) if len(left) < len(right) else (left, right * weights)
-    return jnp.matmul(left, right.T, precision="highest")
+def _power(base: Array, degree: int) -> Array:
+    """By squaring, which NumPy's `**` does not do."""
+    if degree <= 1:
+        return base**degree
+    half = _power(base * base, degree // 2)
+    return half * base if degree % 2 else half
 
 
 class DotProduct(Additive):
@@ -110,36 +108,46 @@ class DotProduct(Additive):
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
         return gamma * x * z
 
-    def sum_terms(self, left: Array, right: Array, unrolled: int = 16) -> Array:
-        return _inner_products(left, right, self.feature_weights(left.shape[1], left.dtype))
+    def feature_size(self, x: Array) -> Array:
+        return x * x
+
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        return self.link(left.inner_products(right, self._weights(left)))
+
+    direct_block = block
 
     def entry_cost(self, width: int) -> float:
         return 0.25 + 0.0045 * width
 
+    def is_matrix_product(self) -> bool:
+        return not np.ndim(getattr(self, "gamma", 0))
+
     def shifted(self, total: Array) -> Array:
         coef0 = getattr(self, "coef0", 0.0)
-        if jnp.ndim(coef0):
-            raise ValueError(f"coef0 must be a scalar, not shape {jnp.shape(coef0)}.")
-        return total + jnp.asarray(coef0, total.dtype)
+        if np.ndim(coef0):
+            raise ValueError(f"coef0 must be a scalar, not shape {np.shape(coef0)}.")
+        return total + namespace(total, coef0).asarray(coef0, total.dtype)
 
 
 class Linear(DotProduct):
     """x·z"""
 
+    is_factored = True
+
 
 class Polynomial(DotProduct):
     """(γ x·z + coef0)^degree"""
 
-    gamma: Any = 1.0
-    coef0: Any = 0.0
+    gamma: Gamma = 1.0
+    coef0: Scalar = 0.0
     degree: int = 3
     positive = ("gamma",)
 
     def link(self, total: Array) -> Array:
-        return self.shifted(total) ** self.degree
+        return _power(self.shifted(total), self.degree)
 
-    def link_rounding(self, magnitude: Array) -> Array:
-        return (self.degree + 1) * (magnitude + jnp.abs(self.coef0)) ** self.degree
+    def link_rounding(self, size: Array, limit: Array) -> Array:
+        return _power(size + abs(self.coef0), self.degree) * (self.degree + 1)
 
     def is_positive_semidefinite(self) -> bool:
         return bool(np.all(np.asarray(self.coef0) >= 0))
@@ -148,15 +156,15 @@ class Polynomial(DotProduct):
 class Sigmoid(DotProduct):
     """tanh(γ x·z + coef0), which is not positive semi-definite."""
 
-    gamma: Any = 1.0
-    coef0: Any = 0.0
+    gamma: Gamma = 1.0
+    coef0: Scalar = 0.0
     positive = ("gamma",)
 
     def link(self, total: Array) -> Array:
-        return jnp.tanh(self.shifted(total))
+        return namespace(total).tanh(self.shifted(total))
 
-    def link_rounding(self, magnitude: Array) -> Array:
-        return 4 + magnitude + jnp.abs(self.coef0)
+    def link_rounding(self, size: Array, limit: Array) -> Array:
+        return 4 + size + abs(self.coef0)
 
     def is_positive_semidefinite(self) -> bool:
         return False
@@ -165,18 +173,26 @@ class Sigmoid(DotProduct):
 class Decaying(Additive):
     """exp(−distance), for a distance that is a sum over the features."""
 
-    gamma: Any = 1.0
+    gamma: Gamma = 1.0
     positive = ("gamma",)
 
     def link(self, total: Array) -> Array:
-        return jnp.exp(-total)
+        return namespace(total).exp(-total)
 
-    def link_rounding(self, magnitude: Array) -> Array:
-        return 1 + 2 * magnitude
+    def link_rounding(self, size: Array, limit: Array) -> Array:
+        return 1 + 2 * namespace(size).fmin(size, limit)
 
-    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
-        magnitude = total(self.magnitude, self.feature_weights, self.is_stationary)
-        return self.link_rounding(jnp.fmin(magnitude, limit))
+    def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
+        # Sparse rows correct the distance from zero by their stored entries.
+        if not left.is_sparse:
+            return np.False_
+        return _both_reach(self._sizes(left), self._sizes(right), left.largest_expanded_norm)
+
+
+def _both_reach(left: Array, right: Array, limit: float) -> Scalar:
+    """If only one side is far out, the distances are large too, and nothing cancels."""
+    first, second = left.max(initial=0), right.max(initial=0)
+    return ((first > limit) & (second > limit)) | ~(first + second < np.inf)
 
 
 class RBF(Decaying):
@@ -187,35 +203,23 @@ class RBF(Decaying):
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
         return gamma * (x - z) ** 2
 
-    def prepare(self, X: Array, centre: Array, dtype: Any) -> Any:
-        rows, received = (X - centre).astype(dtype), X if dtype == "float64" else None
-        gamma = self.feature_weights(X.shape[1], dtype)
-        if jnp.ndim(self.gamma):
-            return rows, jnp.sum(gamma * rows**2, axis=1), received
-        return rows, gamma[0] * jnp.sum(rows * rows, axis=1), received  # needs no n × d copy
+    def prepare(self, rows: Rows, centre: Array | None, dtype: str) -> Prepared:
+        rows = rows.shifted(centre).astype(dtype)
+        return rows, self._sizes(rows)
 
-    def block(self, left: Any, right: Any, guarded: bool = True) -> Array:
-        return self.reduced_block(left, right, guarded, lambda values: values)
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        (x, x_norms), (z, z_norms) = left, right
+        exponent = x.inner_products(z, 2 * self._weights(x))
+        exponent -= x_norms[:, None]  # in place on the host
+        exponent -= z_norms
+        return np.exp(exponent, out=exponent) if on_host(exponent) else jnp.exp(exponent)
 
-    def reduced_block(
-        self, left: Any, right: Any, guarded: bool, reduce: Callable[[Array], Array]
-    ) -> Array:
-        """`reduce` of the block. It runs inside each branch, where XLA can fuse it."""
-        (x, x_norms, x_received), (z, z_norms, z_received) = left, right
+    def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
+        return _both_reach(left[1], right[1], left[0].largest_expanded_norm)
 
-        def expanded() -> Array:
-            weights = 2 * self.feature_weights(x.shape[1], x.dtype)
-            return reduce(jnp.exp(_inner_products(x, z, weights) - x_norms[:, None] - z_norms))
-
-        def direct() -> Array:
-            return reduce(self.link(self.sum_terms(x_received, z_received, unrolled=4)))
-
-        if not guarded:
-            return expanded()
-        cancels = jnp.minimum(x_norms.max(), z_norms.max()) > LARGEST_EXPANDED_NORM
-        return lax.cond(cancels | ~jnp.isfinite(x_norms.max() + z_norms.max()), direct, expanded)
-
+    feature_size = DotProduct.feature_size
     entry_cost = DotProduct.entry_cost
+    is_matrix_product = DotProduct.is_matrix_product
 
 
 class Laplacian(Decaying):
@@ -224,7 +228,7 @@ class Laplacian(Decaying):
     is_stationary = True
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
-        return gamma * _absolute(x - z)
+        return gamma * (np.abs if on_host(x) and on_host(z) else _absolute)(x - z)
 
 
 @jax.custom_jvp
@@ -242,7 +246,7 @@ class ChiSquare(Decaying):
     needs_non_negative_features = True
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
-        return gamma * (x - z) ** 2 / jnp.where(x + z == 0, 1, x + z)
+        return gamma * (x - z) ** 2 / namespace(x, z).where(x + z == 0, 1, x + z)
 
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.1 * width
@@ -251,24 +255,21 @@ class ChiSquare(Decaying):
 class ANOVA(Additive):
     """(Σ exp(−γ (xᵢ − zᵢ)²))^degree"""
 
-    gamma: Any = 1.0
+    gamma: Gamma = 1.0
     degree: int = 2
     positive = ("gamma",)
     is_stationary = True
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
-        return jnp.exp(-gamma * (x - z) ** 2)
+        return namespace(x, z, gamma).exp(-gamma * (x - z) ** 2)
 
     def link(self, total: Array) -> Array:
-        return total**self.degree
+        return _power(total, self.degree)
 
-    def magnitude(self, x: Array, gamma: Array) -> Array:
-        return 1 + jnp.sqrt(gamma) * jnp.abs(x)
-
-    def rounding(self, total: Callable[..., Array], limit: float) -> Array | None:
-        width = total(lambda x, gamma: jnp.ones_like(x), self.feature_weights, False)
-        magnitude = jnp.fmin(total(self.magnitude, self.feature_weights, True), width + limit)
-        return (self.degree + 1) * magnitude * width ** (self.degree - 1)
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
+        sizes, width = rows.shifted(centre).total(abs, self._weights(rows) ** 0.5), rows.shape[1]
+        terms = width + namespace(sizes).fmin(sizes, limit)
+        return (self.degree + 1) * terms * np.float64(width) ** (self.degree - 1)
 
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.2 * width
@@ -280,14 +281,30 @@ class HistogramIntersection(Additive):
     needs_non_negative_features = True
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
-        return gamma * jnp.minimum(x, z)
+        return gamma * namespace(x, z).minimum(x, z)
 
 
 class Precomputed(Kernel):
     """The data is the kernel: X is K(train, train), and queries are K(query, train)."""
 
+    is_precomputed = is_factored = True
+
     def __call__(self, x: Array, z: Array) -> Array:
         raise ValueError("Precomputed() has no formula, so it cannot be called or combined.")
+
+    def block(self, left: Prepared, right: Prepared) -> Array:
+        return left.values_at(right)
+
+    direct_block = block
+
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
+        return rows.largest_values()
+
+    def entry_cost(self, width: int) -> float:
+        return 0.2
+
+    def runs_in_numpy(self) -> bool:
+        return True
 
 
 KERNEL_NAMES: dict[str, type[Kernel]] = {

@@ -2,54 +2,71 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxsvm._dual import Dual
-from jaxsvm._gram.matrix import Matrix
-from jaxsvm._solvers.working_set import Effort, Move
+from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime.executors import Array, Scalar, choose, largest, loop, namespace
+from jaxsvm._solvers.working_set import Goal, Move, Part
+
+_STEPS_PER_ROUND = 100
 
 
 class Momentum(NamedTuple):
     velocity: Array  # the last change of β
-    f_velocity: Array  # K times it
-    run: Array  # steps since the last restart
-    curvature: Array  # the inverse of the step length
-    level: Array
+    g_velocity: Array  # and of g
+    run: Scalar  # steps since the last restart
+    curvature: Scalar  # the inverse of the step length
+
+
+class _Climb(NamedTuple):
+    beta: Array
+    g: Array
+    momentum: Momentum
+    thresholds: Array
+    steps: Scalar
 
 
 def first_momentum(dual: Dual) -> Momentum:
-    rows = jnp.zeros(len(dual.p) // dual.copies)
-    return Momentum(jnp.zeros_like(dual.p), rows, jnp.zeros(()), jnp.ones(()), 0 * dual.total)
+    zeros = namespace(dual.p).zeros(len(dual))
+    return Momentum(zeros, zeros, np.float64(0), np.float64(1))
 
 
-def gradient_step(matrix: Matrix, dual: Dual, move: Move) -> Move:
-    """One product with the matrix. A step that lowers the objective is dropped."""
-    last: Momentum = move.memory
-    weight = last.run / (last.run + 3)
-    ahead, f_ahead = weight * last.velocity, weight * last.f_velocity
-    point = move.beta + ahead + dual.gradient(move.f + f_ahead) / last.curvature
-    beta, shift = dual.project(point, last.level / last.curvature)
-    velocity, level = beta - move.beta, shift * last.curvature
-    f_velocity = matrix.multiply_all(dual.per_row(velocity))
+def gradient_round(whole: Part, goal: Goal, momentum: Momentum) -> Move:
+    matrix, dual, xp = whole.matrix, whole.dual, namespace(whole.beta)
+    max_steps = xp.minimum(goal.max_steps, _STEPS_PER_ROUND)
 
-    def dot(a: Array, b: Array) -> Array:
-        return dual.shards.sum(jnp.sum(a * b))
+    def goes_on(climb: _Climb) -> Scalar:
+        return (climb.steps < max_steps) & (dual.extremes(climb.beta, climb.g).gap > 0.9 * goal.gap)
 
-    step = velocity - ahead
-    met = dot(dual.per_row(step), f_velocity - f_ahead) / dot(step, step)
-    met = jnp.where(met > 0, met, 0)
-    gain = dot(velocity, dual.gradient(move.f + f_velocity / 2) - dual.spread(level))
-    keep = gain >= 0
-    # Far too short a step is corrected quickly, and a nearly right one slowly.
-    relaxed = last.curvature * jnp.where(met < 1e-3 * last.curvature, 0.5, 0.98)
-    memory = Momentum(
-        velocity=jnp.where(keep, velocity, 0),
-        f_velocity=jnp.where(keep, f_velocity, 0),
-        run=jnp.where(keep & (dot(step, velocity) >= 0), last.run + 1, 0),
-        curvature=jnp.maximum(jnp.where(keep, relaxed, last.curvature), 1.2 * met),
-        level=level,
+    def step(climb: _Climb) -> _Climb:
+        """One product with the matrix. A step that lowers the objective is dropped."""
+        last = climb.momentum
+        weight = last.run / (last.run + 3)
+        ahead, g_ahead = weight * last.velocity, weight * last.g_velocity
+        point = climb.beta + ahead + (climb.g + g_ahead) / last.curvature
+        beta, shift = dual.project(point, climb.thresholds / last.curvature)
+        velocity, thresholds = beta - climb.beta, shift * last.curvature
+        g_velocity = -dual.per_variable(matrix.multiply(dual.per_row(velocity)))
+
+        change, slope = velocity - ahead, climb.g + g_velocity / 2 - dual.spread(thresholds)
+        terms = (
+            change * (g_ahead - g_velocity),
+            change * change,
+            change * velocity,
+            velocity * slope,
+        )
+        bend, length, alignment, gain = dual.shards.reduce(terms)
+        met = choose(bend / length > 0, bend / length, 0.0)
+        # Far too short a step is corrected quickly, and a nearly right one slowly.
+        relaxed = last.curvature * choose(met < 1e-3 * last.curvature, 0.5, 0.98)
+        curvature = largest(choose(gain >= 0, relaxed, last.curvature), 1.2 * met)
+        run = choose(alignment >= 0, last.run + 1, 0.0)
+        moved = beta, climb.g + g_velocity, Momentum(velocity, g_velocity, run, curvature)
+        stayed = climb.beta, climb.g, last._replace(run=0.0, curvature=curvature)
+        return _Climb(*choose(gain >= 0, moved, stayed), thresholds, climb.steps + 1)  # type: ignore[call-arg]
+
+    end = loop(goes_on, step, _Climb(whole.beta, dual.p, momentum, xp.zeros(len(dual.totals)), 0.0))
+    n = len(matrix)
+    return Move(
+        end.beta, end.steps, end.steps * (n * n * matrix.entry_cost + 5e4 + 50 * n), end.momentum
     )
-    n = float(len(move.f))
-    effort = move.effort.plus(Effort(1, n * n, 3e4 + 50 * n))
-    return Move(jnp.where(keep, beta, move.beta), move.f + memory.f_velocity, memory, effort)

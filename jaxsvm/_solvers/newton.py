@@ -3,161 +3,163 @@
 It maximises the dual less ‖β − centre‖²/2σ. Each step solves exactly for a guess at the free
 variables, then pins those that left the box and frees those whose gradient points into it. A
 feasible point that raises the dual becomes the centre, and σ grows; after a failure σ shrinks.
+docs/architecture.md names the methods that it combines.
 """
 
 import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxsvm._dual import Dual, middle
-from jaxsvm._free_system import solve_free_system
-from jaxsvm._gram.matrix import Matrix
-from jaxsvm._gram.rows import where_true
-from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
+from jaxsvm._gram.matrix import Stored
+from jaxsvm._qp.dual import Extremes
+from jaxsvm._qp.free_system import FreeSystem, by_cholesky, solve_free_system
+from jaxsvm._runtime.executors import (
+    Array,
+    Scalar,
+    choose,
+    first_that_holds,
+    largest,
+    loop,
+    namespace,
+    on_host,
+    top,
+)  # fmt: skip
+from jaxsvm._solvers.working_set import (
+    Goal,
+    Move,
+    Part,
+    improve_part,
+    scores_of,
+    with_a_row_each,
+)  # fmt: skip
 
+_SIZES = 256, 512, 1024, 2048
 _MOST_STEPS = 200
 _MOST_FREED = 512  # in one step
 _SIGMA_RANGE = 1e8  # how far σ may move before the round ends and the caller takes stock
-_FREEING_STEPS = 2  # later steps for one centre only pin, so they end on a feasible point
+_FREEING_STEPS = 3  # later steps for one centre only pin, so they end on a feasible point
 
 
 class _Point(NamedTuple):
     beta: Array
-    f: Array
+    g: Array  # without the proximal term
 
 
 class _Search(NamedTuple):
     centre: _Point
     point: _Point
-    free: Array
-    sigma: Array
-    attempts: Array  # steps since the centre or σ changed
-    taken: Array  # steps in all
-    effort: Effort
+    free: Array  # what the point was solved for
+    sigma: Scalar
+    attempts: Scalar  # steps since the centre or σ changed
+    taken: Scalar  # steps in all
+    steps: Scalar  # as SMO counts them: one for each free variable
+    work: Scalar
+    gap: Scalar  # at the centre
 
 
-def step_effort(n_free: Array, n_rows: int) -> Effort:
-    """The cost of one Newton step. It counts as one SMO step for each free variable."""
-    size = n_free.astype(float)
-    return Effort(n_free + 1, size * (n_rows + size), 3e5 + 3 * size**2 + size**3 / 200)
+def step_work(n_free: Scalar) -> Scalar:
+    """Roughly the nanoseconds of one Newton step."""
+    return 4e5 + 7 * n_free**2 + n_free**3 / 200
 
 
-def newton_round(
-    capacity: int, matrix: Matrix, dual: Dual, move: Move, tolerance: Array, max_steps: Array
-) -> Move:
-    """Solve for the free variables and the worst violators, `capacity` in all."""
-    n, size = len(dual.p), max(8, capacity // dual.shards.count // 8 * 8)
-    if n <= size:
-        working_set = first_working_set(n, n)
-    else:
-        working_set = where_true(dual.is_free(move.beta))[0][:size]
-        # Precision in a part is wasted when the variables outside it are about to move.
-        tolerance = jnp.maximum(tolerance, dual.gap(move.beta, dual.gradient(move.f)) / 30)
-    solve_part = functools.partial(_maximise, tolerance / 2, max_steps)
-    improved = improve(matrix, dual, move._replace(memory=working_set), solve_part)
-    return improved._replace(memory=move.memory)
+def newton_round(capacity: int, whole: Part, goal: Goal) -> Move:
+    """Solve for the free variables and the worst violators, `capacity` at most."""
+    _, dual, beta, gap = whole
+    xp, free = namespace(beta), dual.is_free(beta)
+    size = min(len(dual), capacity // dual.shards.count)
+    if on_host(beta):  # the matrix of more candidates would be mostly wasted
+        size = min(size, 2 * int(free.sum()) + 512)
+    if size == len(dual) and not dual.shards.axes:
+        return _maximise(goal, with_a_row_each(whole))
+    pull = xp.where(beta < dual.upper, dual.p, xp.where(beta > dual.lower, -dual.p, -np.inf))
+    index = top(scores_of(xp.where(free, np.inf, pull), gap), size)
+    # Precision in a part is wasted when the variables outside it are about to move.
+    return improve_part(
+        whole, index, functools.partial(_maximise, goal._replace(gap=largest(goal.gap, gap / 30)))
+    )
 
 
-def _maximise(
-    tolerance: Array, max_steps: Array, matrix: Matrix, dual: Dual, beta: Array
-) -> tuple[Array, Effort]:
-    top, bottom = dual.extremes(beta, dual.p)
-    dual = dual.replace(p=dual.p - dual.spread(middle(top, bottom)))
-    width = dual.upper - dual.lower
-    typical = jnp.mean(jnp.where(jnp.isfinite(width), width, jnp.abs(beta)), where=beta != 0)
-    first_sigma = typical / jnp.maximum(jnp.max(top - bottom), tolerance)
+def _maximise(goal: Goal, part: Part) -> Move:
+    dual, xp, tolerance = part.dual, namespace(part.beta), goal.gap / 2
+    matrix, n, n_groups = Stored(part.matrix.dense()), len(dual), len(dual.totals)
+    width, is_support = dual.upper - dual.lower, part.beta != 0
+    sizes = xp.where(is_support, xp.where(width < np.inf, width, abs(part.beta)), 0)
+    total_size, n_support, *totals = dual.shards.reduce(
+        [sizes, is_support, *dual.by_group(part.beta)]
+    )
+    first_sigma = total_size / n_support / largest(part.gap, tolerance)
 
-    def violators(beta: Array, offset: Array, free: Array) -> Array:
-        """The worst pinned variables: few enough that the next system is not much larger."""
-        is_content = free | (beta == jnp.where(offset > 0, dual.upper, dual.lower))
-        pull = jnp.where(is_content, 0, jnp.abs(offset) / tolerance).astype("float32")
-        worst, index = lax.top_k(pull, min(len(beta), _MOST_FREED))
-        allowed = jnp.arange(len(worst)) < 32 + free.sum() // 2
-        return jnp.zeros_like(free).at[index].set(allowed & (worst > 0.25))
+    def next_free(search: _Search, g: Array) -> tuple[Array, Array, Scalar]:
+        """What stayed in the box, and few enough violators that the system does not grow much.
 
-    def first_guess(centre: _Point) -> tuple[Array, Array]:
-        """The variables to free at a centre, and g's offset from its level there."""
-        g = dual.p - centre.f
-        offset = g - dual.spread(dual.levels(centre.beta, g))
-        free = dual.is_free(centre.beta)
-        return free | violators(centre.beta, offset, free), offset
+        Also g's offset from its threshold, and whether a group has lost its last free variable.
+        """
+        beta, was_free = search.point.beta, search.free
+        thresholds, counts, _ = dual.thresholds(beta, g, was_free)
+        offset = g - dual.spread(thresholds)
+        is_content = was_free | (beta == xp.where(offset > 0, dual.upper, dual.lower))
+        pull = scores_of(xp.where(is_content, 0, abs(offset)), tolerance)
+        worst = pull[
+            top(pull, min(n, _MOST_FREED))[
+                xp.minimum(32 + 0.5 * sum(counts), min(n, _MOST_FREED) - 1).astype(int)
+            ]
+        ]
+        freed = (pull >= worst) & (pull > 0.25) & (search.attempts < _FREEING_STEPS)
+        return freed | (was_free & (dual.lower <= beta) & (beta <= dual.upper)), offset, counts
 
     def step(search: _Search) -> _Search:
-        centre, sigma = search.centre, search.sigma
-        guess, centre_offset = first_guess(centre)
-        is_first = search.attempts == 0
-        free = jnp.where(is_first, guess, search.free)
-        start = _select(is_first, centre, search.point)
-        point, offset = _solve_for(matrix, dual, free, start, centre.beta, sigma)
+        centre, start, sigma = search.centre, search.point, search.sigma
+
+        def gradient(point: _Point) -> Array:
+            return point.g - (point.beta - centre.beta) / sigma
+
+        def solve(system: FreeSystem, rhs: Array) -> Array:
+            return system.solver(largest(1 / sigma, 1e-14 * system.scale), by_cholesky)(rhs)
+
+        free, offset, counts_before = next_free(search, gradient(start))
+        # The free variables restore each group's sum in equal shares; the solve corrects those.
+        pinned = xp.minimum(xp.maximum(start.beta, dual.lower), dual.upper)
+        sums = dual.shards.reduce(dual.by_group(pinned) + dual.by_group(free, False))
+        counts = sums[n_groups:]
+        shares = [
+            (total - found) / n for total, found, n in zip(totals, sums, counts, strict=False)
+        ]
+        beta = xp.where(free, pinned + dual.spread(shares), pinned)
+        point = _Point(beta, start.g - matrix.multiply(beta - start.beta))
+        change = solve_free_system(matrix, dual, free, gradient(point), solve, n, _SIZES)
+        point = _Point(xp.where(free, beta + change, beta), point.g - matrix.multiply(change))
 
         is_outside = ~((dual.lower <= point.beta) & (point.beta <= dual.upper))
-        gain = jnp.sum((point.beta - centre.beta) * (centre_offset - (point.f - centre.f) / 2))
-        accept = ~is_outside.any() & (gain > 0)
-        freed = violators(point.beta, offset, free) & (search.attempts < _FREEING_STEPS)
-        next_free = jnp.where(free, ~is_outside, freed)
-        is_stranded = (dual.group_sum(next_free) == 0) & (dual.group_sum(free) > 0)
-        reject = ~accept & (~is_outside.any() | is_stranded.any())
+        thresholds = gradient(start) - offset
+        gains = (point.beta - centre.beta) * ((centre.g + point.g) / 2 - thresholds)
+        n_outside, gain, *maxima = dual.shards.reduce([is_outside, gains], dual.ends(*point))
+        is_stranded = functools.reduce(
+            xp.logical_or,
+            [(now == 0) & (before > 0) for now, before in zip(counts, counts_before, strict=True)],
+        )
+        accepts = (n_outside == 0) & (gain > 0) & ~is_stranded
+        rejects = ~accepts & ((n_outside == 0) | is_stranded | ~(gain == gain))
+        centre = choose(accepts, point, centre)
+        restarts = accepts | rejects
         return _Search(
-            centre=_select(accept, point, centre),
-            point=point,
-            free=next_free,
-            sigma=sigma * jnp.where(accept, 5, jnp.where(reject, 0.1, 1)),
-            attempts=jnp.where(accept | reject, 0, search.attempts + 1),
+            centre=centre,
+            point=choose(restarts, centre, point),
+            free=choose(restarts, dual.is_free(centre.beta), free),
+            sigma=sigma * first_that_holds((accepts, 5.0), (rejects, 0.1), otherwise=1.0),
+            attempts=choose(restarts, 0, search.attempts + 1),
             taken=search.taken + 1,
-            effort=search.effort.plus(step_effort(free.sum(), len(beta))),
+            steps=search.steps + sum(counts) + 1,
+            work=search.work + step_work(sum(counts)),
+            gap=choose(accepts, Extremes.of(maxima).gap, search.gap),
         )
 
-    def is_open(search: _Search) -> Array:
-        return (
-            (dual.gap(search.centre.beta, dual.p - search.centre.f) > tolerance)
-            & (jnp.abs(jnp.log(search.sigma / first_sigma)) < jnp.log(_SIGMA_RANGE))
-            & (search.taken < _MOST_STEPS)
-            & (search.effort.steps < max_steps)
-        )
+    def is_open(search: _Search) -> Scalar:
+        is_in_range = abs(xp.log(search.sigma / first_sigma)) < np.log(_SIGMA_RANGE)
+        has_time = (search.taken < _MOST_STEPS) & (search.steps < goal.max_steps)
+        return (search.gap > tolerance) & is_in_range & has_time
 
-    start, zero = _Point(beta, jnp.zeros_like(beta)), jnp.zeros_like(max_steps)
-    effort = Effort(zero, jnp.zeros(()), jnp.zeros(()))
-    search = _Search(start, start, beta != beta, first_sigma, zero, zero, effort)
-    search = lax.while_loop(is_open, step, search)
-    return search.centre.beta, search.effort
-
-
-def _solve_for(
-    matrix: Matrix, dual: Dual, free: Array, start: _Point, centre: Array, sigma: Array
-) -> tuple[_Point, Array]:
-    """The best point that pins the other variables, and its gradient's offset from the level."""
-
-    def gradient(point: _Point) -> Array:
-        return dual.p - point.f - (point.beta - centre) / sigma
-
-    def product(change: Array) -> Array:
-        return matrix.multiply(jnp.arange(len(free), dtype=jnp.int32), change, few=True)
-
-    def cholesky_solve(system: Array, rhs: Array, scale: Array) -> Array:
-        ridge = jnp.maximum(1 / sigma, 1e-14 * scale) * jnp.eye(len(rhs))
-        # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
-        factor = lax.linalg.cholesky((system + ridge).T, symmetrize_input=False)
-        return jax.scipy.linalg.cho_solve((factor, True), rhs)
-
-    # One free variable of each group restores its sum; the solve then shares that out.
-    pinned = jnp.clip(start.beta, dual.lower, dual.upper)
-    rank = jnp.arange(len(free), dtype=float)
-    is_last_free = free & (rank == dual.spread(dual.group_max(rank, free)))
-    change = pinned - start.beta + is_last_free * dual.spread(dual.total - dual.group_sum(pinned))
-    point = _Point(jnp.where(free, start.beta + change, pinned), start.f + product(change))
-
-    rhs = gradient(point)
-    change = solve_free_system(matrix, dual, free, rhs, cholesky_solve, len(free))
-    change = jnp.where(free, change, 0)
-    point = _Point(point.beta + change, point.f + product(change))
-    g, n_free = gradient(point), dual.group_sum(free)
-    level = dual.group_sum(jnp.where(free, g, 0)) / n_free
-    level = jnp.where(n_free > 0, level, middle(*dual.extremes(point.beta, g)))
-    return point, g - dual.spread(level)
-
-
-def _select(condition: Array, first: _Point, second: _Point) -> _Point:
-    return jax.tree.map(functools.partial(jnp.where, condition), first, second)
+    start, work = _Point(part.beta, dual.p), n * n * part.matrix.entry_cost
+    search = _Search(start, start, dual.is_free(part.beta), first_sigma, 0, 0, 0.0, work, part.gap)
+    search = loop(is_open, step, search)
+    return Move(search.centre.beta, search.steps, search.work)

@@ -4,206 +4,265 @@
 leaves in f. Where the bound cannot show that the gap is small, CHECK recomputes the rows in doubt
 in float64, and the rounds go on from there. PRECISE rounds use float64 kernels when that stops
 helping, and NEWTON takes over when steps are many and a factorisation would cost less.
+
+Every round has the same three parts, so that a traced solve holds each of them once: move β, bring
+f up to date, and judge what comes next.
 """
 
-import enum
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxsvm._dual import Dual
-from jaxsvm._free_system import largest_system
-from jaxsvm._gram.cache import RowCache
-from jaxsvm._gram.source import Source
-from jaxsvm._solvers import newton
-from jaxsvm._solvers.settings import SMO, Solver
-from jaxsvm._solvers.state import Problem, State, all_finite, measured, moved, rows_in_doubt
-from jaxsvm._solvers.working_set import Effort, Move
-from jaxsvm._status import Status, first_that_holds
+from jaxsvm._gram.gram import Gram
+from jaxsvm._qp.dual import Dual
+from jaxsvm._qp.free_system import largest_system
+from jaxsvm._qp.status import NO_FAULT, Status
+from jaxsvm._runtime.executors import (
+    Array,
+    Scalar,
+    choose,
+    first_that_holds,
+    largest,
+    loop,
+    namespace,
+    on_host,
+    unless_idle,
+    when,
+)  # fmt: skip
+from jaxsvm._solvers import bounds, newton
+from jaxsvm._solvers.bounds import Estimate, Survey
+from jaxsvm._solvers.settings import Solver
+from jaxsvm._solvers.working_set import Goal, Move, Part
 
 _HOPELESS_NOISE = 1e-2  # of the decision function's scale
-_NEWTON_STEPS = 30  # about what a Newton finish takes
+_NEWTON_STEPS = 10, 120  # about the fewest and the most that a Newton finish takes
 _MOST_FAILED_CHECKS = 5
 _RUNNING = -1  # in place of a status
+START, FAST, CHECK, NEWTON, PRECISE, DONE = (np.int32(k) for k in range(6))
 
 
-class Phase(enum.IntEnum):
-    FAST = 0
-    CHECK = 1
-    NEWTON = 2
-    PRECISE = 3
-    DONE = 4
+class State(NamedTuple):
+    beta: Array
+    estimate: Estimate
+    survey: Survey
+    carry: Any  # the method's own
+    phase: Scalar
+    method: Scalar  # the phase that β moves in
+    status: Scalar
+    steps: Scalar
+    work: Scalar  # roughly the nanoseconds that a CPU has spent
+    patience: Scalar  # grows when Newton's method fails
+    checked_gap: Scalar
+    failed_checks: Scalar
+    scale: Scalar  # of the decision function: that of the targets, or 1
+    breakdown: Scalar  # the status if float64 is not enough
 
 
-def begin(source: Source, problem: Problem, solver: Solver, start: Array | None) -> State:
-    """The first state: at 0, or at a feasible point near `start`."""
-    dual, rows = problem.dual, jnp.zeros(problem.n_rows)
-    zero, count, phase = jnp.zeros(()), jnp.zeros((), int), jnp.int32(Phase.FAST)
-    state = State(
-        jnp.zeros_like(dual.p), rows, solver.first_memory(dual), rows, zero, zero, zero, zero,
-        phase, phase, problem.status, count, zero, zero + 1, zero + jnp.inf, count,
-    )  # fmt: skip
-    move = None
+def begin(gram: Gram, dual: Dual, solver: Solver, start: Array | None, fault: Scalar) -> State:
+    """The first state: at 0, or a feasible point near `start`. A fault ends the solve at once."""
+    xp, zero = namespace(dual.p), np.float64(0)
+    beta = xp.zeros_like(dual.p)
     if start is not None:
-        beta = jnp.where(problem.status == Status.CONVERGED, dual.make_feasible(start), 0)
-        columns = jnp.arange(problem.n_rows, dtype=jnp.int32)
-        f = problem.matrix(source, "float32").multiply(columns, dual.per_row(beta))
-        move = Move(beta, f, state.memory, Effort(0))
-    return _opened(source, problem, solver, state, move)
-
-
-def _opened(
-    source: Source, problem: Problem, solver: Solver, state: State, move: Move | None
-) -> State:
-    dual, live = problem.dual, problem.dual.per_row(problem.dual.lower < problem.dual.upper) > 0
-    largest32, largest64 = (
-        dual.shards.max(jnp.max(jnp.where(live, problem.scale(source, dtype), 0)))
-        for dtype in ("float32", "float64")
-    )
+        beta = choose(fault == NO_FAULT, dual.make_feasible(start), beta)
+    maxima = [abs(dual.p), dual.upper - dual.lower]
+    if gram.scales is not None and gram.fast is not None:
+        is_live = dual.per_row(dual.lower < dual.upper)
+        maxima += [xp.where(is_live, scale, 0) for scale in gram.scales]
+    size, width, *scales = dual.shards.reduce(maxima=maxima)
     # Float32 needs entries in its range, and no cancellation that only float64 guards against.
-    suits_float32 = (largest32 > 1e-6) & (largest32 < jnp.minimum(1e12, 10 * largest64))
-    method = first_that_holds((suits_float32, Phase.FAST), otherwise=Phase.PRECISE)
-    is_lost: Any = False
-    if move is not None:
-        state, is_finite = moved(source, problem, state, "float32", move)
-        is_lost = ~(suits_float32 & is_finite)
-        state = state.replace(beta=move.beta, error=jnp.where(is_lost, jnp.inf, state.error))
-    phase = first_that_holds(
-        (problem.status != Status.CONVERGED, Phase.DONE), (is_lost, Phase.CHECK), otherwise=method
+    suits_float32 = gram.fast is not None
+    if scales:
+        suits_float32 = (scales[0] > 1e-6) & (scales[0] < 1e12) & (scales[0] < 10 * scales[1])
+    f = xp.zeros_like(dual.per_row(beta))
+    return State(
+        beta=beta,
+        estimate=Estimate(f, None if gram.fast is None else f, zero),
+        survey=Survey(zero, [zero] * len(dual.totals), zero, zero, np.False_, zero, zero, zero),
+        carry=solver.first_carry(dual),
+        phase=choose(fault == NO_FAULT, START, DONE),
+        method=choose(suits_float32, FAST, PRECISE),
+        status=xp.asarray(fault, "int32")[()],
+        steps=zero,
+        work=zero,
+        patience=zero + 1,
+        checked_gap=zero + np.inf,
+        failed_checks=zero,
+        scale=largest(size, 1.0),
+        breakdown=choose(width == np.inf, Status.UNBOUNDED, Status.OVERFLOW),
     )
-    return measured(source, problem, solver.tol, state)[0].replace(phase=phase, method=method)
 
 
-def advance(
-    phase: Phase, source: Source, problem: Problem, solver: Solver, state: State, budget: Any
+def resumed(gram: Gram, dual: Dual, solver: Solver, first: State, earlier: State) -> State:
+    """`first` with its f known, if its β is a multiple of an earlier state's on the same rows."""
+    factor = abs(first.beta).sum() / abs(earlier.beta).sum()
+    is_multiple = np.all(abs(first.beta - factor * earlier.beta) <= 1e-14 * abs(first.beta))
+    if not (is_multiple and first.method == earlier.method == FAST):
+        return first
+    f, error, _ = earlier.estimate
+    estimate = Estimate(factor * f, factor * error, first.estimate.drift)
+    survey = bounds.survey_of(gram, dual, solver.tol, first.beta, estimate)
+    return first._replace(estimate=estimate, survey=survey, phase=FAST)
+
+
+def solve(
+    gram: Gram,
+    dual: Dual,
+    solver: Solver,
+    state: State,
+    work_limit: Scalar = np.inf,
+    report: Callable[[State], None] | None = None,
 ) -> State:
-    """Work in `phase` until the state leaves it, or about `budget` more work is done."""
-    if phase == Phase.CHECK:
-        return _check(source, problem, solver, state)
-    dual, dtype = problem.dual, _dtype(phase)
-    matrix = problem.matrix(source, dtype).prepared()
-    is_bulk_smo = phase == Phase.FAST and isinstance(solver, SMO)
-    cache = RowCache.suited_to(matrix, solver.memory) if is_bulk_smo else None
-    # A cache lasts for one call, and makes its work cheaper than is counted.
-    work_limit = state.work + budget * (1 if cache is None else 4)
+    """Take rounds until the solve is DONE, or its work reaches the limit."""
 
-    def one_round(carry: tuple[State, RowCache | None]) -> tuple[State, RowCache | None]:
-        state, cache = carry
-        move = Move(state.beta, state.f, state.memory, Effort(0), cache)
-        limits = state.target, _step_limit(dual, solver) - state.steps
-        if phase == Phase.NEWTON:
-            move = newton.newton_round(largest_system(solver.memory), matrix, dual, move, *limits)
-        else:
-            move = solver.one_round(dtype, matrix, dual, move, *limits)
-        return _judged(phase, source, problem, solver, state, move), move.cache
+    def step(state: State) -> State:
+        state = one_round(gram, dual, solver, state)
+        if report is not None:
+            report(state)
+        return state
 
-    def goes_on(carry: tuple[State, RowCache | None]) -> Array:
-        return (carry[0].phase == phase) & (carry[0].work < work_limit)
-
-    return lax.while_loop(goes_on, one_round, (state, cache))[0]
+    return loop(lambda state: (state.phase != DONE) & (state.work < work_limit), step, state)
 
 
-def _judged(
-    phase: Phase, source: Source, problem: Problem, solver: Solver, before: State, move: Move
-) -> State:
-    """The state after a round, with the phase that should follow."""
-    dual = problem.dual
-    state, is_finite = moved(source, problem, before, _dtype(phase), move)
-    state, is_proven = measured(source, problem, solver.tol, state)
-    is_reached = state.gap <= state.target
+def one_round(gram: Gram, dual: Dual, solver: Solver, before: State) -> State:
+    move = _move(gram, dual, solver, before)
+    return _judged(dual, solver, before, *_updated(gram, dual, solver, before, move))
 
-    if phase == Phase.NEWTON:
-        has_failed = ~is_reached & ~_has_progressed(dual, before, state)
-        state = state.replace(patience=jnp.where(has_failed, 3 * state.patience, state.patience))
-        method = first_that_holds((has_failed, Phase.PRECISE), otherwise=phase)
+
+def _move(gram: Gram, dual: Dual, solver: Solver, state: State) -> Move:
+    phase, survey = state.phase, state.survey
+
+    def part(matrix: Any) -> Part:
+        offset = dual.gradient(state.estimate.f) - dual.spread(survey.middles)
+        return Part(matrix, dual.with_p(offset), state.beta, survey.gap)
+
+    def goal(is_due: Scalar) -> Goal:
+        max_steps = choose(is_due, _step_limit(dual, solver) - state.steps, 0.0)
+        return Goal(bounds.target_gap(survey, state.estimate), max_steps)
+
+    def by_method(move: Move) -> Move:
+        return solver.one_round(part(gram.at(phase == PRECISE)), goal(is_method), state.carry)
+
+    def by_newton(given: tuple[Part, Goal]) -> Move:
+        return newton.newton_round(largest_system(solver.megabytes), *given)
+
+    is_method = (phase == FAST) | (phase == PRECISE)
+    move = unless_idle(is_method, by_method, Move(state.beta, 0.0, 0.0, state.carry))
+    if on_host(phase) and (phase.ndim or phase != NEWTON):  # a batch takes no Newton steps
+        return move
+    given = part(gram.precise), goal(np.True_)
+    return when(phase == NEWTON, by_newton, given, move._replace(carry=None))._replace(
+        carry=move.carry
+    )
+
+
+def _updated(
+    gram: Gram, dual: Dual, solver: Solver, state: State, move: Move
+) -> tuple[State, Scalar]:
+    """The state after a move, with f and the survey renewed; and whether the new f was finite.
+
+    A check computes f afresh where its error could matter: everywhere, once float32 is left.
+    """
+    xp, old, is_check = namespace(move.beta), state.estimate, state.phase == CHECK
+    is_precise = is_check | (state.method != FAST)
+    matrix, wanted = gram.at(is_precise), None
+    if old.error is None:
+        change = dual.per_row(move.beta)
+        estimate = old._replace(f=matrix.multiply(change))
     else:
-        is_slow = ~is_reached & _newton_would_pay(source, dual, solver, state)
-        method = first_that_holds(
-            (~is_finite, Phase.PRECISE), (is_slow, Phase.NEWTON), otherwise=phase
+        is_fresh = is_check | (state.phase == START)
+        change = dual.per_row(choose(is_fresh, move.beta, move.beta - state.beta))
+
+        def doubted(_: Array | None) -> Array:
+            in_doubt = bounds.rows_in_doubt(dual, solver.tol, state.beta, old, state.survey)
+            return in_doubt | ~is_check | (state.method != FAST)
+
+        wanted = unless_idle(is_check, doubted, None)
+        if move.update is None:
+            product = matrix.multiply(change, wanted=wanted)
+        else:
+            product, change = -move.update[0][:: dual.copies], dual.per_row(move.update[1])
+        added = old._replace(f=old.f + product)
+        estimate = unless_idle(
+            ~is_check, lambda e: bounds.with_rounding(gram, dual, e, change, is_precise), added
         )
 
-    is_hopeless = (state.floor > _HOPELESS_NOISE * _size(dual)) | ~is_finite
-    margin_at_most = state.tolerance / solver.tol + state.gap
-    has_no_margin = dual.is_rescaled & (margin_at_most < 1e3 * state.floor)
+        def checked(estimate: Estimate) -> Estimate:
+            fresh = Estimate(xp.where(wanted, product, old.f), xp.where(wanted, 0, old.error), 0.0)
+            return choose(is_check, fresh, estimate)
+
+        estimate = unless_idle(is_check, checked, estimate)
+    nan_if_any, n_changed = dual.shards.reduce([estimate.f * 0, change != 0])
+    is_finite = nan_if_any == 0
+    beta, estimate = choose(is_finite, (move.beta, estimate), (state.beta, old))
+    update = n_changed * len(matrix) * matrix.entry_cost * choose(is_check, 0.2, 1.0)
+    return state._replace(
+        beta=beta,
+        estimate=estimate,
+        survey=bounds.survey_of(gram, dual, solver.tol, beta, estimate),
+        carry=move.carry,
+        steps=state.steps + move.steps,
+        work=state.work + move.work + update + 1e5,
+    ), is_finite
+
+
+def _judged(dual: Dual, solver: Solver, before: State, state: State, is_finite: Scalar) -> State:
+    """The state with the phase that should follow."""
+    survey, phase, method = state.survey, state.phase, state.method
+    is_check, is_newton = phase == CHECK, phase == NEWTON
+    has_moved = (phase != START) & ~is_check
+    is_reached = survey.gap <= bounds.target_gap(survey, state.estimate)
+
+    has_gained = survey.objective - before.survey.objective > 1e-12 * abs(survey.objective)
+    newton_fails = is_newton & ~(is_reached | has_gained | (survey.gap < before.survey.gap / 2))
+    check_fails = is_check & ~(survey.gap < state.checked_gap / 2)
+    is_slow = has_moved & ~is_reached & _newton_would_pay(solver, state)
+    next_method = first_that_holds(
+        (~is_finite | newton_fails | (check_fails & (method == FAST)), PRECISE),
+        (is_slow, NEWTON),
+        otherwise=method,
+    )
+
+    is_exact_move = has_moved & (method != FAST)
+    is_hopeless = (survey.floor > _HOPELESS_NOISE * state.scale) | ~is_finite
+    margin_at_most = survey.tolerance / solver.tol + survey.gap
+    has_no_margin = dual.is_rescaled & (margin_at_most < 1e3 * survey.floor)
+    is_at_floor = (survey.gap <= 2 * survey.floor) & (survey.floor > survey.tolerance / 2)
+    failed_checks = state.failed_checks + check_fails
     status = first_that_holds(
-        (is_proven & is_reached, Status.CONVERGED),
-        (is_hopeless & (phase != Phase.FAST), _breakdown(dual)),
-        (has_no_margin & (phase != Phase.FAST), Status.NO_MARGIN),
-        (state.steps >= _step_limit(dual, solver), Status.MAX_ITER),
+        (is_finite & survey.is_proven & (is_reached | is_check), Status.CONVERGED),
+        ((is_exact_move & is_hopeless) | (is_check & ~is_finite), state.breakdown),
+        (is_exact_move & has_no_margin, Status.NO_MARGIN),
+        (is_check & (is_at_floor | (failed_checks > _MOST_FAILED_CHECKS)), Status.PRECISION_LIMIT),
+        (has_moved & (state.steps >= _step_limit(dual, solver)), Status.MAX_ITER),
         otherwise=_RUNNING,
     )
-    leaves_float32 = (phase == Phase.FAST) & (method != phase)
-    needs_check = is_reached | (move.effort.steps == 0) | leaves_float32
-    return _continued(state, status, method, jnp.where(needs_check, Phase.CHECK, method))
+    is_stuck = has_moved & (state.steps == before.steps)
+    leaves_float32 = (method == FAST) & (next_method != FAST)
+    needs_check = ~is_check & (is_reached | is_stuck | leaves_float32 | ~is_finite)
+    return state._replace(
+        phase=first_that_holds(
+            (status != _RUNNING, DONE), (needs_check, CHECK), otherwise=next_method
+        ),
+        method=next_method,
+        status=choose(status != _RUNNING, status, NO_FAULT),
+        patience=choose(newton_fails, 3 * state.patience, state.patience),
+        checked_gap=choose(is_check, survey.gap, state.checked_gap),
+        failed_checks=failed_checks,
+    )
 
 
-def _newton_would_pay(source: Source, dual: Dual, solver: Solver, state: State) -> Array:
-    capacity = largest_system(solver.memory)
-    n_free = dual.shards.sum(dual.is_free(state.beta).sum())
-    step = newton.step_effort(n_free, min(capacity, len(dual.p) * dual.shards.count))
-    finish = _NEWTON_STEPS * step.work(source.entry_cost("float64"))
-    finish *= jnp.where(state.gap > _size(dual), 4, 1)  # the free set is not yet in sight
+def _newton_would_pay(solver: Solver, state: State) -> Scalar:
+    survey, xp = state.survey, namespace(state.survey.gap)
+    # The smaller the gap, the better the free set is known, and the fewer steps are left.
+    n_steps = xp.clip(50 * xp.sqrt(abs(survey.gap) / state.scale), *_NEWTON_STEPS)
+    finish = n_steps * newton.step_work(survey.n_free)
     # Each further digit of the gap costs nearly as much as all the work so far.
-    outlook = 0.7 * state.work * jnp.log10(state.gap / state.target)
-    usual_steps = solver.patience(dual.shards.sum(jnp.sum(state.beta != 0)))
-    is_slow = (state.steps > state.patience * usual_steps) & (outlook > state.patience * finish)
-    return is_slow & (n_free < 0.8 * capacity)
+    outlook = 0.7 * state.work * xp.log10(survey.gap / largest(survey.tolerance, survey.floor))
+    has_waited = state.steps > state.patience * solver.patience(survey.n_support)
+    fits = survey.n_free < 0.8 * largest_system(solver.megabytes)
+    return has_waited & (outlook > state.patience * finish) & fits
 
 
-def _has_progressed(dual: Dual, before: State, after: State) -> Array:
-    slope = dual.gradient((before.f + after.f) / 2)
-    gain = dual.shards.sum(jnp.sum((after.beta - before.beta) * slope))
-    is_real = gain > 1e-12 * jnp.abs(dual.objective(after.beta, after.f))
-    return is_real | (after.gap < before.gap / 2)
-
-
-def _check(source: Source, problem: Problem, solver: Solver, state: State) -> State:
-    """Recompute in float64 the rows whose error could matter: all of them, once float32 is left."""
-    dual = problem.dual
-    wanted = rows_in_doubt(problem, solver.tol, state) | (state.method != Phase.FAST)
-    columns, coef = jnp.arange(problem.n_rows, dtype=jnp.int32), dual.per_row(state.beta)
-    exact = problem.matrix(source, "float64").multiply(columns, coef, wanted)
-    entries = dual.shards.sum(wanted.sum()) * dual.shards.sum(jnp.sum(state.beta != 0))
-    state = state.replace(
-        f=jnp.where(wanted, exact, state.f),
-        error=jnp.where(wanted, 0, state.error),
-        drift=jnp.zeros(()),
-        work=state.work + entries * source.entry_cost("float64"),
-    )
-    state, is_proven = measured(source, problem, solver.tol, state)
-    failed_checks = state.failed_checks + ~(state.gap < state.checked_gap / 2)
-    is_at_floor = (state.gap <= 2 * state.floor) & (state.floor > state.tolerance / 2)
-    status = first_that_holds(
-        (~all_finite(dual, state.f), _breakdown(dual)),
-        (is_proven, Status.CONVERGED),
-        (is_at_floor | (failed_checks > _MOST_FAILED_CHECKS), Status.PRECISION_LIMIT),
-        otherwise=_RUNNING,
-    )
-    gives_up_float32 = (state.method == Phase.FAST) & (failed_checks > 0)
-    method = first_that_holds((gives_up_float32, Phase.PRECISE), otherwise=state.method)
-    state = state.replace(checked_gap=state.gap, failed_checks=failed_checks)
-    return _continued(state, status, method, method)
-
-
-def _continued(state: State, status: Array, method: Array, phase: Array) -> State:
-    phase = first_that_holds((status != _RUNNING, Phase.DONE), otherwise=phase)
-    return state.replace(phase=phase, method=method, status=status.clip(Status.CONVERGED))
-
-
-def _dtype(phase: Phase) -> str:
-    return "float32" if phase == Phase.FAST else "float64"
-
-
-def _step_limit(dual: Dual, solver: Solver) -> Array:
-    return solver.step_limit(len(dual.p) * dual.shards.count)
-
-
-def _size(dual: Dual) -> Array:
-    """The scale of the decision function: that of the targets, or 1."""
-    return dual.shards.max(jnp.max(jnp.abs(dual.p), initial=1))
-
-
-def _breakdown(dual: Dual) -> Array:
-    is_open = dual.shards.sum(jnp.isinf(dual.upper - dual.lower).sum()) > 0
-    return jnp.where(is_open, Status.UNBOUNDED, Status.OVERFLOW)
+def _step_limit(dual: Dual, solver: Solver) -> Scalar:
+    return solver.step_limit(len(dual) * dual.shards.count)

@@ -4,7 +4,7 @@ A GPU takes as long to launch a two-variable step as a product with the block's 
 accelerated projected-gradient step gains about ten times as much. The projection has no loop, so
 the host is consulted only between chunks of steps.
 
-The steps work on x = (β − β₀) / unit, in the dtype of the matrix.
+The steps work on x = (β − β₀) / gap, in the dtype of the matrix.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm._core.device import current_device
-from jaxsvm._dual import Dual
-from jaxsvm._solvers.steps import MASKED, Block, start_walk, take_step
+from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime.device import current_device
+from jaxsvm._solvers.steps import FIRST_GROUP, MASKED, SECOND_GROUP, Block, start_walk, take_step
 
 CHUNK = 8  # matrix steps between two tests of the gap
 WORTH = 8  # the two-variable steps that a matrix step counts as
@@ -32,19 +32,22 @@ class _Climb(NamedTuple):
 
 
 def solve_portable(matrix: Array, block: Block) -> tuple[Array, Array]:
-    total = jnp.zeros(1 if block.group is None else 2)
-    room = Dual(block.g, block.lower - block.beta, block.upper - block.beta, total, block.group)
+    bounds = block.lower - block.beta, block.upper - block.beta
+    room = Dual(block.g, *bounds, (0.0, 0.0), block.group == SECOND_GROUP)
     x, g, steps = _climb(matrix, block, room)
 
-    change = room.make_feasible(x * block.unit)  # the sums are now exact in float64
+    change = room.make_feasible(x * block.gap)  # the sums are now exact in float64
     beta = jnp.clip(block.beta + change, block.lower, block.upper)
     beta = jnp.where(change >= room.upper, block.upper, beta)
     beta = jnp.where(change <= room.lower, block.lower, beta)
 
     # One two-variable step gains whenever the gap is open, however the matrix steps fared.
     block = block._replace(g=g, beta=beta)
-    worst = jnp.subtract(*room.replace(lower=block.lower, upper=block.upper).extremes(beta, g))
-    walk = start_walk(block)._replace(turn=(worst[-1] > worst[0]).astype(jnp.int32))
+    tops, bottoms = room.replace(lower=block.lower, upper=block.upper).extremes(beta, g)
+    second_is_worse = tops[1] - bottoms[1] > tops[0] - bottoms[0]
+    walk = start_walk(block)._replace(
+        turn=jnp.where(second_is_worse, SECOND_GROUP, FIRST_GROUP).astype(jnp.int32)
+    )
     walk = take_step(MASKED, lambda i: matrix[i], block, walk)
     is_allowed = block.max_steps > 0
     return jnp.where(is_allowed, walk.beta, beta), steps + is_allowed * walk.steps
@@ -56,13 +59,13 @@ def _climb(matrix: Array, block: Block, room: Dual) -> tuple[Array, Array, Array
     # Each variable's steps are scaled by its row's squared distance from the block's centre.
     spread = jnp.abs(block.diagonal - 2 * means + means.mean())
     spread += limits.eps * jnp.abs(block.diagonal) + limits.tiny**0.5
-    lower, upper = ((bound / block.unit).astype(matrix.dtype) for bound in (room.lower, room.upper))
+    lower, upper = ((bound / block.gap).astype(matrix.dtype) for bound in (room.lower, room.upper))
     reach = 1 / (limits.eps * spread)  # closes the open box of a hard margin
     box = room.replace(lower=jnp.maximum(lower, -reach), upper=jnp.minimum(upper, reach))
 
     def is_climbing(carry: tuple[_Climb, Array, Array]) -> Array:
         climb, has_moved, steps = carry
-        is_open = box.gap(climb.x, climb.g) > block.tolerance
+        is_open = box.extremes(climb.x, climb.g).gap > block.tolerance
         return has_moved & is_open & (steps + CHUNK * WORTH < block.max_steps)
 
     def chunk(carry: tuple[_Climb, Array, Array]) -> tuple[_Climb, Array, Array]:
@@ -86,14 +89,14 @@ def _step(matrix: Array, box: Dual, spread: Array, last: _Climb) -> _Climb:
     """Look ahead, follow g, and project. A step that would lower the objective is dropped."""
     weight = last.run / (last.run + 3)
     ahead, g_ahead = weight * last.velocity, weight * last.g_velocity
-    # The second term keeps the levels at which a variable meets its two bounds apart in float32.
+    # The second term keeps apart, in float32, the thresholds where a variable meets its bounds.
     stiffness = last.curvature * spread + 1e-4 / (box.upper - box.lower).clip(1 / _FAR)
-    x, level = _project(box, (last.x + ahead) * stiffness + last.g + g_ahead, 1 / stiffness)
+    x, threshold = _project(box, (last.x + ahead) * stiffness + last.g + g_ahead, 1 / stiffness)
     velocity = x - last.x
     g_velocity = -jnp.sum(matrix * velocity, axis=1)
 
     step = velocity - ahead
-    gain = jnp.sum(velocity * (last.g - level + g_velocity / 2))
+    gain = jnp.sum(velocity * (last.g - threshold + g_velocity / 2))
     met = jnp.sum(step * (g_ahead - g_velocity)) / jnp.sum(step * spread * step)
     is_on_course = jnp.sum(step * spread * velocity) >= 0
     keep = (gain > 0) & (gain < jnp.inf)
@@ -107,29 +110,27 @@ def _step(matrix: Array, box: Dual, spread: Array, last: _Climb) -> _Climb:
 
 
 def _project(box: Dual, target: Array, length: Array) -> tuple[Array, Array]:
-    """x = clip((target − level) · length), at the level where each group sums to 0; and that level.
+    """x = clip((target − threshold) · length), and the threshold, at which each group sums to 0.
 
-    The sum is linear between the levels at which variables meet their bounds. It is evaluated at
-    all of them at once, and x is interpolated between the two that enclose the root.
+    The sum is linear between the thresholds at which variables meet their bounds. It is evaluated
+    at all of them at once, and x is interpolated between the two that enclose the root.
     """
 
-    def at(level: Array) -> Array:
-        return jnp.clip((target - level) * length, box.lower, box.upper)
+    def at(threshold: Array) -> Array:
+        return jnp.clip((target - threshold) * length, box.lower, box.upper)
 
-    n_groups = len(box.total)
-    extra = jnp.repeat(jnp.array([-_FAR, 0, _FAR], target.dtype), n_groups)
-    levels = jnp.concatenate([target - box.upper / length, target - box.lower / length, extra])
-    owners = jnp.hstack([box.members, box.members, *[jnp.eye(n_groups, dtype=bool)] * 3])
-    terms = at(levels[:, None])
-    if box.group is not None:
-        terms = jnp.where(owners[1][:, None] == box.group, terms, 0)
-    sums = terms.sum(axis=1)
+    assert box.group is not None
+    extra = jnp.repeat(jnp.array([-_FAR, 0, _FAR], target.dtype), 2)
+    thresholds = jnp.concatenate([target - box.upper / length, target - box.lower / length, extra])
+    is_second = jnp.concatenate([box.group, box.group, jnp.array([False, True] * 3)])
+    owners = jnp.stack([~is_second, is_second])
+    sums = jnp.where(is_second[:, None] == box.group, at(thresholds[:, None]), 0).sum(axis=1)
 
     def least(values: Array, mask: Array) -> Array:
-        return box.spread(jnp.min(jnp.where(owners & mask, values, _FAR), axis=1))
+        return box.spread(jnp.min(jnp.where(owners & mask, values, _FAR), axis=1))  # type: ignore[arg-type]
 
-    low, surplus = -least(-levels, sums >= 0), least(sums, sums >= 0)
-    high, deficit = least(levels, sums < 0), least(-sums, sums < 0)
+    low, surplus = -least(-thresholds, sums >= 0), least(sums, sums >= 0)
+    high, deficit = least(thresholds, sums < 0), least(-sums, sums < 0)
     # From the nearer end, since the other may be too far away to subtract.
     near, far = jnp.where(surplus <= deficit, low, high), jnp.where(surplus <= deficit, high, low)
     share = jnp.minimum(surplus, deficit) / (surplus + deficit)

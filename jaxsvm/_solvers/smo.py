@@ -1,123 +1,181 @@
 """Working-set SMO with shrinking.
 
-A round shrinks the problem to an active set and works on that alone, through rounds of its own
-on working sets of a few hundred variables. The other rows then catch up from the net change.
+A round shrinks a large problem to an active set and works on that alone, through passes on working
+sets of a few hundred variables. The other rows then catch up from the net change.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxsvm._core.device import current_device
-from jaxsvm._dual import Dual, middle
-from jaxsvm._gram.cache import RowCache
 from jaxsvm._gram.matrix import Matrix
-from jaxsvm._solvers.steps import Block
-from jaxsvm._solvers.working_set import Effort, Move, first_working_set, improve
+from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.executors import (
+    Array,
+    Scalar,
+    choose,
+    largest,
+    loop,
+    namespace,
+    put,
+    take,
+    unless_idle,
+)  # fmt: skip
+from jaxsvm._runtime.programs import program
+from jaxsvm._runtime.resize import resized
+from jaxsvm._solvers.inner_loop import solve_block
+from jaxsvm._solvers.working_set import (
+    Goal,
+    Move,
+    Part,
+    first_working_set,
+    improve_part,
+    restricted,
+    scores_of,
+    select,
+    with_a_row_each,
+)  # fmt: skip
 
-BlockSolver = Callable[[Array, Block], tuple[Array, Array]]
 _SMALLEST_SHRUNK = 5120  # variables; below it, an active set saves less than it costs
 _SHARDED_ACTIVE_SET = 8192  # fixed, so that the bytes exchanged do not grow with n
 _OVERSHOOT = 0.7  # parts aim below the tolerance, so that the whole need not return to them
+_ACTIVE_SHARE = 1 / 6  # of the variables
+_PASS_CUT = 0.05  # of the gap
+_DEAR_BLOCK = 1.2  # nanoseconds an entry
+_STEP_WORK = 250  # nanoseconds
+_DEEPEST_CUT = 1e-4  # of the gap, in one round: selection and the steps are in float32
 
 
-class _Goal(NamedTuple):
-    solve_block: BlockSolver
-    dtype: str
-    tolerance: Array
-    max_steps: Array
-    cache: RowCache | None
-
-
-def first_memory(dual: Dual) -> Array:
-    """The first active set or, for a small problem, the first working set."""
-    n, device = len(dual.p), current_device()
+def first_active_set(dual: Dual) -> Array | None:
+    """None if the problem is small enough to work on whole."""
+    n = len(dual)
     if dual.shards.axes:
-        size = min(n, _SHARDED_ACTIVE_SET // dual.shards.count)
-    elif _shrinks(dual):
-        size = min(max(2048, n // 6), 32768)
-    else:
-        size = min(n, device.working_set)
-        size //= 2 if device.is_cpu and size < n <= 8 * size else 1  # few rows update cheaply
-    return first_working_set(n, -(-size // 64) * 64)
+        return first_working_set(n, min(n, _SHARDED_ACTIVE_SET // dual.shards.count // 64 * 64))
+    if n <= _SMALLEST_SHRUNK:
+        return None
+    return first_working_set(n, min(max(1, round(n * _ACTIVE_SHARE / 2048)), 16) * 2048)
 
 
-def _shrinks(dual: Dual) -> bool:
-    return bool(dual.shards.axes) or len(dual.p) > _SMALLEST_SHRUNK
+def smo_round(inner_loop: str, whole: Part, goal: Goal, active_set: Array | None) -> Move:
+    dual, minimum = whole.dual, namespace(whole.beta).minimum
+    if active_set is None:
+        gap = largest(_DEEPEST_CUT * whole.gap, 0.9 * goal.gap)
+        return _solve(inner_loop, whole, Goal(gap, minimum(goal.max_steps, 5 * len(dual) + 4000)))
+    if len(active_set) < len(dual):
+        active_set = select(dual, whole.beta, scores_of(dual.p, whole.gap), active_set)
+
+    def improve(part: Part) -> Move:
+        gap = largest(_useful_cut(part) * part.gap, _OVERSHOOT * goal.gap)
+        return _solve(inner_loop, part, Goal(gap, minimum(goal.max_steps, 20 * len(part.dual))))
+
+    return improve_part(whole, active_set, improve)._replace(carry=active_set)
 
 
-def smo_round(
-    solve_block: BlockSolver,
-    dtype: str,
-    matrix: Matrix,
-    dual: Dual,
-    move: Move,
-    tolerance: Array,
-    max_steps: Array,
-) -> Move:
-    """Cut the gap of a part of the problem, but not far below `tolerance`."""
-    goal = _Goal(solve_block, dtype, tolerance, max_steps, move.cache)
-    if _shrinks(dual):
-        return improve(matrix, dual, move, functools.partial(_solve_active_set, goal))
-    is_whole = len(move.memory) >= len(dual.p)
-    return improve(matrix, dual, move, functools.partial(_solve_working_set, goal, is_whole))
+def _useful_cut(part: Part) -> Scalar:
+    """With few violators left on their bounds, a set holds the solution and is worth finishing."""
+    _, dual, beta, _ = part
+    free = dual.is_free(beta)
+    is_pulled_up = dual.p > dual.spread(dual.thresholds(beta, dual.p, free)[0])
+    violates = ~free & (beta != namespace(beta).where(is_pulled_up, dual.upper, dual.lower))
+    return choose(dual.shards.reduce([violates])[0] < 0.1 * len(dual), 0.01, 0.1)
 
 
-def _solve_active_set(goal: _Goal, matrix: Matrix, dual: Dual, beta: Array) -> tuple[Array, Effort]:
-    n, tolerance = len(beta), _active_set_tolerance(goal.tolerance, dual, beta)
-    max_steps = jnp.minimum(goal.max_steps, 20 * n)
-
-    def one_round(carry: tuple[Move, Array]) -> tuple[Move, Array]:
-        done = carry[0].effort.steps
-        rest = goal._replace(tolerance=tolerance, max_steps=max_steps - done)
-        move = improve(matrix, dual, carry[0], functools.partial(_solve_working_set, rest, False))
-        is_open = dual.gap(move.beta, dual.gradient(move.f)) > tolerance
-        return move, is_open & (done < move.effort.steps) & (move.effort.steps < max_steps)
-
-    cache = None if goal.cache is None else goal.cache.for_part(matrix)
-    # Where entries are dear and not kept, a larger working set computes fewer of them per step.
-    device = current_device()
-    is_dear = device.is_cpu and cache is None and matrix.entry_cost > 0.7
-    size = max(device.working_set, min(n, 2 * device.working_set) if is_dear else 0)
-    working_set = first_working_set(n, size)
-    effort = Effort(jnp.zeros_like(max_steps), jnp.zeros(()), jnp.zeros(()))
-    start = Move(beta, jnp.zeros(n), working_set, effort, cache), jnp.array(True)
-    move, _ = lax.while_loop(lambda carry: carry[1], one_round, start)
-    return move.beta, move.effort
+class _Passes(NamedTuple):
+    beta: Array
+    g: Array
+    travel: Array | None
+    working_set: Array
+    steps: Scalar
+    work: Scalar
+    goes_on: Scalar
 
 
-def _active_set_tolerance(tolerance: Array, dual: Dual, beta: Array) -> Array:
-    top, bottom = dual.extremes(beta, dual.p)
-    offset = dual.p - dual.spread(dual.levels(beta, dual.p))
-    wants_to_move = beta != jnp.where(offset > 0, dual.upper, dual.lower)
-    # With few violators left on their bounds, the set holds the solution and is worth finishing.
-    is_settled = jnp.mean(wants_to_move & ~dual.is_free(beta)) < 0.1
-    share = jnp.where(is_settled, 0.01, 0.1)
-    return jnp.maximum(share * jnp.max(top - bottom), _OVERSHOOT * tolerance)
+def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False) -> Move:
+    matrix, dual, xp = active.matrix, active.dual, namespace(active.beta)
+    n, device = len(dual), current_device()
+    size = device.host_working_set if xp is np else device.working_set
+    if n <= size:
+        return _solve_working_set(inner_loop, with_a_row_each(active), goal, _DEEPEST_CUT)
+    if xp is np and (padded := matrix.for_compiled_loop()) is not None:
+        return _solve_compiled(inner_loop, active._replace(matrix=padded), goal)
+    # A smaller set pays where its block is dear, or where a traced pass has few rows to update.
+    if device.is_cpu and (matrix.entry_cost > _DEAR_BLOCK if xp is np else n <= 8 * size):
+        size //= 2
 
+    def one_pass(last: _Passes) -> _Passes:
+        index = select(dual, last.beta, scores_of(last.g, active.gap), last.working_set)
+        part = restricted(matrix, dual, last.beta, last.g, index)
+        is_open = (
+            part.gap > goal.gap
+        )  # the set holds the worst violators, so its gap is the whole's
 
-def _solve_working_set(
-    goal: _Goal, is_whole: bool, matrix: Matrix, dual: Dual, beta: Array
-) -> tuple[Array, Effort]:
-    size, values = len(beta), matrix.dense().astype(goal.dtype)
-    # Precision in a part is wasted when the variables outside it are about to move.
-    share, sweeps = (1e-3, 50) if is_whole else (0.1, 4)
-    top, bottom = dual.extremes(beta, dual.p)
-    gap = jnp.maximum(jnp.max(top - bottom), goal.tolerance)
-    g = (dual.p - dual.spread(middle(top, bottom))) / gap
-    block = Block(
-        g=g.clip(-1e15, 1e15).astype(goal.dtype),
-        diagonal=jnp.diagonal(values),
-        beta=beta,
-        lower=dual.lower,
-        upper=dual.upper,
-        group=dual.group,
-        unit=gap,
-        tolerance=jnp.maximum(share, _OVERSHOOT * goal.tolerance / gap).astype(goal.dtype),
-        max_steps=jnp.minimum(goal.max_steps, sweeps * size).astype(jnp.int32),
+        def improved(last: _Passes) -> _Passes:
+            # Precision in a part is wasted when the variables outside it are about to move.
+            max_steps = choose(is_open, xp.minimum(goal.max_steps - last.steps, 4 * size), 0)
+            move = _solve_working_set(inner_loop, part, Goal(goal.gap, max_steps), _PASS_CUT)
+            change = matrix.multiply(move.beta - part.beta, index // dual.copies)
+            update = xp.minimum(2 * move.steps, size / 2) * len(matrix) * matrix.entry_cost
+            steps, travel = last.steps + move.steps, last.travel
+            if travel is not None:
+                travel = put(travel, index, take(travel, index) + abs(move.beta - part.beta))
+            return _Passes(
+                beta=put(last.beta, index, move.beta),
+                g=last.g - dual.per_variable(change),
+                travel=travel,
+                working_set=index,
+                steps=steps,
+                work=last.work + move.work + update + 1e5 + 10 * n,
+                goes_on=(move.steps > 0) & (steps < goal.max_steps),
+            )
+
+        return unless_idle(is_open, improved, last._replace(goes_on=np.False_))
+
+    # A traced round updates f in one place for all its phases, so only the host wants the count.
+    travel = xp.zeros(n) if xp is np or keeps_count else None
+    start = _Passes(active.beta, dual.p, travel, first_working_set(n, size), 0.0, 0.0, np.True_)
+    end = loop(lambda passes: passes.goes_on, one_pass, start)
+    return Move(
+        end.beta,
+        end.steps,
+        end.work,
+        update=None if travel is None else (end.g - dual.p, end.travel),
     )
-    solved, steps = goal.solve_block(values, block)
-    return solved, Effort(steps, float(size * size), 0.6 * size * steps)
+
+
+def _solve_compiled(inner_loop: str, active: Part, goal: Goal) -> Move:
+    """`_solve` in one long call, during which another thread can keep its books."""
+    matrix, dual, beta, gap = active
+    n, size = len(dual), len(matrix) * dual.copies
+    vectors = resized([dual.p, dual.lower, dual.upper, dual.group, beta], size)
+    scalars = np.array([gap, *goal])
+    result = np.asarray(_compiled_passes(inner_loop, dual.copies, matrix, vectors, scalars))
+    return Move(result[0, :n], result[3, 0], result[3, 1], update=(result[1, :n], result[2, :n]))
+
+
+def _passes(
+    inner_loop: str, copies: int, matrix: Matrix, vectors: list[Any], scalars: Array
+) -> Array:
+    p, lower, upper, group, beta = vectors
+    dual = Dual(p, lower, upper, [0.0] * (1 if group is None else 2), group, copies=copies)
+    move = _solve(
+        inner_loop, Part(matrix, dual, beta, scalars[0]), Goal(scalars[1], scalars[2]), True
+    )
+    return jnp.stack(
+        [move.beta, *move.update, jnp.pad(jnp.stack([move.steps, move.work]), (0, len(p) - 2))]  # type: ignore[misc]
+    )
+
+
+_compiled_passes = program(_passes, (0, 1))
+
+
+def _solve_working_set(inner_loop: str, part: Part, goal: Goal, cut: float) -> Move:
+    size, gap = len(part.dual), largest(part.gap, goal.gap)
+    tolerance = largest(cut, _OVERSHOOT * goal.gap / gap)
+    solve = functools.partial(
+        solve_block, inner_loop, part.dual, part.beta, gap, tolerance, goal.max_steps
+    )
+    beta, steps = part.matrix.with_block(solve)
+    return Move(beta, steps, size * size * part.matrix.entry_cost + _STEP_WORK * steps)

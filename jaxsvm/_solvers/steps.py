@@ -1,4 +1,7 @@
-"""The inner loop of SMO: second-order two-variable steps on a small block that is in memory."""
+"""The inner loop of SMO: second-order two-variable steps on a small block that is in memory.
+
+The choice of the pair is that of Fan, Chen and Lin (JMLR, 2005), which LIBSVM uses.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm._core.device import as_one_kernel
-
 _SIMD_WIDTH = 16
+# A variable's marks are its group's bit if it can rise, plus the next bit if it can fall.
+FIRST_GROUP, SECOND_GROUP = 1, 4
 
 
 class Lanes(NamedTuple):
@@ -18,6 +21,7 @@ class Lanes(NamedTuple):
     get: Callable[[Array, Array], Array]
     put: Callable[[Array, Array, Array], Array]
     argmax: Callable[[Array], Array]
+    settle: Callable[[Any], Any]  # scalars, before the vectors that they came from are written
 
 
 class Block(NamedTuple):
@@ -28,8 +32,9 @@ class Block(NamedTuple):
     beta: Array  # float64, as are the bounds, so that the sums stay exact
     lower: Array
     upper: Array
-    group: Array | None
-    unit: Array  # the gap before scaling
+    group: Array  # `FIRST_GROUP` or `SECOND_GROUP` for each variable
+    n_groups: Array
+    gap: Array  # before scaling
     tolerance: Array
     max_steps: Array
 
@@ -37,34 +42,34 @@ class Block(NamedTuple):
 class Walk(NamedTuple):
     g: Array
     beta: Array
-    can_rise: Array  # 0 where the variable can rise, else −inf
-    can_fall: Array
-    turn: Array
+    marks: Array
+    turn: Array  # the group that moves next
     idle_turns: Array
     steps: Array
 
 
-def start_walk(block: Block) -> Walk:
-    def allowed(mask: Array) -> Array:
-        return jnp.where(mask, 0, -jnp.inf).astype(block.g.dtype)
+def _marks(group: Array, beta: Array, lower: Array, upper: Array) -> Array:
+    return group * ((beta < upper).astype(jnp.int32) + 2 * (beta > lower).astype(jnp.int32))
 
-    zero = jnp.zeros((), jnp.int32)
-    can_rise, can_fall = allowed(block.beta < block.upper), allowed(block.beta > block.lower)
-    return Walk(block.g, block.beta, can_rise, can_fall, zero, zero, zero)
+
+def start_walk(block: Block) -> Walk:
+    zero, marks = (
+        jnp.zeros((), jnp.int32),
+        _marks(block.group, block.beta, block.lower, block.upper),
+    )
+    return Walk(block.g, block.beta, marks, zero + FIRST_GROUP, zero, zero)
 
 
 def is_walking(block: Block, walk: Walk) -> Array:
-    return (walk.idle_turns < (1 if block.group is None else 2)) & (walk.steps < block.max_steps)
+    return (walk.idle_turns < block.n_groups) & (walk.steps < block.max_steps)
 
 
 def take_step(lanes: Lanes, row: Callable[[Array], Array], block: Block, walk: Walk) -> Walk:
     """Raise the worst violator i, and lower the partner j that gains the most with it."""
-    get, put, argmax = lanes
+    get, put, argmax, settle = lanes
     g, limits = walk.g, jnp.finfo(walk.g.dtype)
-    rising, falling = g + walk.can_rise, g - walk.can_fall
-    if block.group is not None:  # two groups take turns
-        rising = jnp.where(block.group == walk.turn, rising, -jnp.inf)
-        falling = jnp.where(block.group == walk.turn, falling, jnp.inf)
+    rising = jnp.where(walk.marks & walk.turn > 0, g, -jnp.inf)
+    falling = jnp.where(walk.marks & 2 * walk.turn > 0, g, jnp.inf)
 
     i = argmax(rising)
     row_i = row(i)
@@ -79,24 +84,25 @@ def take_step(lanes: Lanes, row: Callable[[Array], Array], block: Block, walk: W
     beta_i, beta_j = get(walk.beta, i), get(walk.beta, j)
     upper_i, lower_j = get(block.upper, i), get(block.lower, j)
     room_i, room_j = upper_i - beta_i, beta_j - lower_j
-    size = (get(slope, j) / get(curvature, j)).astype(beta_i.dtype) * block.unit
+    size = (get(slope, j) / get(curvature, j)).astype(beta_i.dtype) * block.gap
     size = jnp.where(moves, jnp.minimum(size, jnp.minimum(room_i, room_j)), 0)
     # Bounds are reached by selection, not by arithmetic, which would leave crumbs.
     reach = size * (1 + 1e-13)
     beta_i = jnp.where(moves & (reach >= room_i), upper_i, beta_i + size)
     beta_j = jnp.where(moves & (reach >= room_j), lower_j, beta_j - size)
 
-    def allowed(condition: Array) -> Array:
-        return jnp.where(condition, 0, -jnp.inf).astype(g.dtype)
-
-    can_rise = put(walk.can_rise, i, allowed(beta_i < upper_i))
-    can_fall = put(walk.can_fall, j, allowed(beta_j > lower_j))
+    # Without a move, the two places may be of the other group.
+    marks_i = _marks(get(block.group, i), beta_i, get(block.lower, i), upper_i)
+    marks_j = _marks(get(block.group, j), beta_j, lower_j, get(block.upper, j))
+    length = (size / block.gap).astype(g.dtype)
+    i, j, beta_i, beta_j, marks_i, marks_j, length, moves = settle(
+        (i, j, beta_i, beta_j, marks_i, marks_j, length, moves)
+    )
     return Walk(
-        g=g - (size / block.unit).astype(g.dtype) * (row_i - row(j)),
+        g=g - length * (row(i) - row(j)),
         beta=put(put(walk.beta, i, beta_i), j, beta_j),
-        can_rise=put(can_rise, j, allowed(beta_j < get(block.upper, j))),
-        can_fall=put(can_fall, i, allowed(beta_i > get(block.lower, i))),
-        turn=1 - walk.turn,
+        marks=put(put(walk.marks, i, marks_i), j, marks_j),
+        turn=walk.turn ^ (block.n_groups - 1) * (FIRST_GROUP ^ SECOND_GROUP),
         idle_turns=jnp.where(moves, 0, walk.idle_turns + 1),
         steps=walk.steps + moves,
     )
@@ -120,8 +126,21 @@ def _packed_argmax(values: Array) -> Array:
     low_bits = 2 ** (len(values) - 1).bit_length() - 1
     keys = ordered & ~low_bits | jnp.arange(len(values), dtype=integer)
     # XLA vectorises an elementwise maximum, but not a reduction.
-    best = functools.reduce(lax.max, jnp.split(keys, len(values) // _SIMD_WIDTH)).max()
+    while len(keys) > _SIMD_WIDTH:
+        ways = next(k for k in (8, 4, 2, 3, 5, 7) if len(keys) % (k * _SIMD_WIDTH) == 0)
+        keys = functools.reduce(lax.max, lax.split(keys, [len(keys) // ways] * ways))
+    best = keys.max()
     return (best & low_bits).astype(jnp.uint32)
+
+
+def _through_one_buffer(scalars: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The same values, from a reduction, which XLA computes once.
+
+    It would otherwise derive them anew inside each write, and so copy the vector beforehand.
+    """
+    line = lax.concatenate([x.astype(float)[None] for x in scalars], 0)
+    line = jnp.where(jnp.arange(2)[:, None] == 0, line, -jnp.inf).max(axis=0)
+    return tuple(line[k].astype(x.dtype) for k, x in enumerate(scalars))
 
 
 def _get(values: Array, place: Array) -> Array:
@@ -132,6 +151,7 @@ INDEXED = Lanes(
     get=_get,
     put=lambda values, place, value: lax.dynamic_update_index_in_dim(values, value, place, 0),
     argmax=_packed_argmax,
+    settle=_through_one_buffer,
 )
 
 
@@ -141,11 +161,14 @@ def _places(values: Array) -> Array:
 
 # A GPU's registers cannot be indexed, so a place is a mask.
 MASKED = Lanes(
-    get=lambda values, place: jnp.where(_places(values) == place, values, 0).sum(),
+    get=lambda values, place: jnp.where(_places(values) == place, values, 0).sum(
+        dtype=values.dtype
+    ),
     put=lambda values, place, value: jnp.where(_places(values) == place, value, values),
     argmax=lambda values: jnp.where(values == values.max(), _places(values), 0).max(),
+    settle=lambda scalars: scalars,
 )
 
 
-def solve_on_cpu(matrix: Array, block: Block) -> tuple[Array, Array]:
-    return as_one_kernel(lambda K, b: run_steps(INDEXED, lambda i: _get(K, i), b), matrix, block)
+def solve_plain(matrix: Array, block: Block) -> tuple[Array, Array]:
+    return run_steps(INDEXED, lambda i: _get(matrix, i), block)

@@ -1,106 +1,98 @@
-"""Block ascent: choose a few variables, solve for them alone, and update f with the changes."""
+"""What the methods share: a round's terms, and the choice of a few variables to solve for alone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxsvm._dual import Dual, middle
-from jaxsvm._gram.cache import RowCache
-from jaxsvm._gram.matrix import Computed, Matrix
-from jaxsvm._gram.rows import take
+from jaxsvm._gram.matrix import Matrix
+from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime.executors import Array, Scalar, namespace, put, take, top
 
 
-class Effort(NamedTuple):
-    steps: Any
-    entries: Any = 0.0  # of the kernel
-    other: Any = 0.0  # roughly the nanoseconds that a CPU spends on everything else
+class Part(NamedTuple):
+    """A dual to improve from `beta`, at which its g is its p and every threshold is about 0."""
 
-    def work(self, entry_cost: float) -> Any:
-        return self.entries * entry_cost + self.other
+    matrix: Matrix
+    dual: Dual
+    beta: Array
+    gap: Scalar
 
-    def plus(self, more: "Effort") -> "Effort":
-        return Effort(*(mine + theirs for mine, theirs in zip(self, more, strict=True)))
+
+class Goal(NamedTuple):
+    gap: Scalar
+    max_steps: Scalar
 
 
 class Move(NamedTuple):
     """Where a round of any method ends."""
 
     beta: Array
-    f: Array
-    memory: Any  # what the method wants back for its next round
-    effort: Effort
-    cache: RowCache | None = None
-
-
-# Takes a part's matrix, its dual and its β, at which f counts as 0. Returns the new β.
-PartSolver = Callable[[Matrix, Dual, Array], tuple[Array, Effort]]
+    steps: Scalar
+    work: Scalar  # roughly the nanoseconds that a CPU takes for it
+    carry: Any = None  # what the method wants back for its next round
+    # If the method knows them: the change of g, and each variable's distance travelled.
+    update: tuple[Array, Array] | None = None
 
 
 def first_working_set(n_variables: int, size: int) -> Array:
-    """Variables spread evenly, or all of them if they fit. An index past the end is no variable."""
-    return jnp.arange(size, dtype=jnp.int32) * max(1, n_variables // size)
+    return np.arange(size, dtype=np.int32) * (n_variables // size)
 
 
-def select(dual: Dual, beta: Array, g: Array, previous: Array) -> Array:
+def scores_of(g: Array, gap: Scalar) -> Array:
+    """g in float32, in which selection is many times faster. Its thresholds must be about 0."""
+    xp = namespace(g, gap)
+    return xp.maximum(xp.minimum(g / xp.maximum(gap, 1e-300), 1e25), -1e25).astype("float32")
+
+
+@functools.lru_cache(maxsize=8)
+def _penalties(n: int) -> np.ndarray:
+    """What puts each variable behind all that are eligible."""
+    return (1e30 * (1 + np.random.default_rng(0).random(n))).astype("float32")
+
+
+def select(dual: Dual, beta: Array, scores: Array, previous: Array) -> Array:
     """The worst violators at both ends, then half of the previous set, free variables first."""
-    n, size = len(beta), len(previous)
-    if n <= size:
-        return previous
-    usefulness, candidates = _rank(dual, beta, g, previous)
-    usefulness, kept = lax.top_k(usefulness, size // 2)
-    chosen = [jnp.where(usefulness > 0, take(previous, kept), n)]
-    unchosen = jnp.ones(n, bool)
-    for scores in candidates:
-        unchosen = unchosen.at[chosen[0]].set(False, mode="drop")
-        values, index = lax.top_k(
-            jnp.where(unchosen, scores, -jnp.inf), size // 2 // len(candidates)
-        )
-        chosen.insert(0, jnp.where(values > -jnp.inf, index, n))
+    xp, size = namespace(beta), len(previous)
+    lower, kept_beta, upper = (take(x, previous) for x in (dual.lower, beta, dual.upper))
+    usefulness = (lower < kept_beta).astype("float32") + (kept_beta < upper)
+    kept = take(previous, top(usefulness - np.arange(size, dtype="float32") / size, size // 2))
+    # NumPy selects slowly among equal scores, and masks slowly with `where`.
+    penalty, chosen = _penalties(len(beta)), [kept]
+    ends: tuple[Array, Array] | list[Array]
+    ends = scores - (beta >= dual.upper) * penalty, -scores - (beta <= dual.lower) * penalty
+    others = [] if dual.group is None else [dual.group * penalty, ~dual.group * penalty]
+    ends = [end - other for end in ends for other in others] or ends
+    for end in ends:
+        chosen.append(top(put(end, xp.concatenate(chosen), -np.inf), size // 2 // len(ends)))
     # Interleaved by rank, so that the next round keeps the best of every list.
-    return jnp.concatenate([jnp.stack(chosen[:-1], axis=1).ravel(), chosen[-1]])
+    return xp.concatenate([xp.stack(chosen[1:], axis=1).ravel(), kept])
 
 
-def _rank(dual: Dual, beta: Array, g: Array, previous: Array) -> tuple[Array, list[Array]]:
-    """Scores for keeping each previous variable, and for each end of each group.
-
-    Only their order matters, and `top_k` is a hundred times faster in float32.
-    """
-    top, bottom = dual.extremes(beta, g)
-    score = (g - dual.spread(middle(top, bottom))) / jnp.maximum(jnp.max(top - bottom), 1e-300)
-    score = score.clip(-1e30, 1e30).astype("float32")
-    can_rise, can_fall = beta < dual.upper, beta > dual.lower
-    usefulness = take(can_rise.astype("float32") + can_fall, previous) * (previous < len(beta))
-    ends = (can_rise, score), (can_fall, -score)
-    return usefulness, [
-        jnp.where(group & can, s, -jnp.inf) for group in dual.members for can, s in ends
+def restricted(matrix: Matrix, dual: Dual, beta: Array, g: Array, index: Array) -> Part:
+    """The problem of the given variables of every shard, with the rest held."""
+    vectors: list[Any] = [
+        None if x is None else take(x, index) for x in (beta, g, dual.lower, dual.upper, dual.group)
     ]
+    start, g, lower, upper, group = dual.shards.gather(vectors)
+    part = Dual(g, lower, upper, dual.totals, group)
+    extremes = part.extremes(start, g)
+    rows = index if dual.copies == 1 else index // dual.copies
+    centred = part.with_p(g - part.spread(extremes.middles))
+    return Part(matrix.take(rows).gathered(), centred, start, extremes.gap)
 
 
-def improve(matrix: Matrix, dual: Dual, move: Move, solve_part: PartSolver) -> Move:
-    """One round. The working set is the move's memory, and sets the size of the next."""
-    g, shards = dual.gradient(move.f), dual.shards
-    index = select(dual, move.beta, g, move.memory)
-    part, start = _restricted(dual, move.beta, g, index)
-    rows = index // dual.copies
-    solved, effort = solve_part(matrix.part(rows), part, start)
-    change = shards.own(solved - start)
-    update = Effort(0, jnp.sum(solved != start) * float(len(move.f)), 5e4 + 10.0 * len(g))
-    if move.cache is not None and isinstance(matrix, Computed):
-        cache, f_change = move.cache.multiply(matrix, rows, change)
-    else:
-        cache, f_change = None, matrix.multiply(rows, change)
-    beta = move.beta.at[index].set(shards.own(solved), mode="drop")
-    return Move(beta, move.f + f_change, index, move.effort.plus(effort).plus(update), cache)
+def improve_part(whole: Part, index: Array, improve: Callable[[Part], Move]) -> Move:
+    """Improve the given variables alone."""
+    matrix, dual, beta, _ = whole
+    move = improve(restricted(matrix, dual, beta, dual.p, index))
+    return move._replace(beta=put(beta, index, dual.shards.own(move.beta)), update=None)
 
 
-def _restricted(dual: Dual, beta: Array, g: Array, index: Array) -> tuple[Dual, Array]:
-    """The dual of the given variables of every shard, with the rest held; and their β."""
-    start, p, lower, upper = (
-        dual.shards.gather(jnp.where(index < len(g), take(x, index), 0))
-        for x in (beta, g, dual.lower, dual.upper)
-    )
-    group = None if dual.group is None else dual.shards.gather(take(dual.group, index))
-    part = Dual(p, lower, upper, dual.total, group)
-    return part.replace(total=part.group_sum(start)), start
+def with_a_row_each(part: Part) -> Part:
+    """The same problem with a row of its matrix for each variable."""
+    if part.dual.copies == 1:
+        return part
+    rows = np.arange(len(part.dual)) // part.dual.copies
+    return part._replace(matrix=part.matrix.take(rows), dual=part.dual.replace(copies=1))

@@ -243,10 +243,9 @@ def test_demo_prints_the_worked_example_and_a_real_score(run):
 
 
 def test_a_repeated_command_compiles_nothing(tmp_path):
-    svmutil.svm_save_model("model", libsvm_model(""))
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     environment |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_EXPLAIN_CACHE_MISSES": "1"}
-    command = [sys.executable, "-m", "jaxsvm", "predict", "test", "model", "out"]
+    command = [sys.executable, "-m", "jaxsvm", "train", "train", "model"]
     first, second = (
         subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2)
     )

@@ -19,7 +19,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
 import jaxsvm as js
-from jaxsvm._core.float64 import to_numpy
+from jaxsvm._runtime.float64 import to_numpy
 
 VERSION_1 = Path(__file__).with_name("version_1")
 FIVE = np.array([[1.0, 2], [2, 1], [4, 5], [5, 4], [6, 6]])

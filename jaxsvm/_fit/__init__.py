@@ -1,0 +1,1 @@
+"""Formulations, class pairs, the pipeline that solves them, and the fitted model."""

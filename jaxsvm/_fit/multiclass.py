@@ -1,0 +1,48 @@
+"""One-versus-one classification, in LIBSVM's layout.
+
+Pairs run (0, 1), (0, 2) … (k−2, k−1), and a positive value favours a pair's first class. `coef` is
+(k − 1, n): a row of class c keeps its coefficient against class j in line j, or j − 1 if j > c.
+"""
+
+import functools
+
+import numpy as np
+
+from jaxsvm._runtime.executors import Array, namespace
+
+MOST_CLASSES = 2048  # two million pairs
+
+
+@functools.lru_cache(maxsize=4)
+def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
+    return np.triu_indices(n_classes, 1)
+
+
+@functools.lru_cache(maxsize=4)
+def pair_numbers(n_classes: int) -> np.ndarray:
+    """(classes, classes − 1): the pair that each line of a class's coefficients belongs to."""
+    (first, second), table = class_pairs(n_classes), np.zeros((n_classes, n_classes - 1), np.int32)
+    table[first, second - 1] = table[second, first] = np.arange(len(first))
+    return table
+
+
+def pair_values(per_class: Array) -> Array:
+    """(pairs, ...) from each class's sums, which are (classes, classes − 1, ...)."""
+    first, second = class_pairs(len(per_class))
+    return per_class[first, second - 1] + per_class[second, first]
+
+
+def count_votes(values: Array, n_classes: int) -> Array:
+    """(..., classes) votes from (..., pairs) decision values."""
+    return wins((values > 0).T, (values > 0).T, n_classes).T
+
+
+def wins(as_first: Array, as_second: Array, n_classes: int) -> Array:
+    """(classes, ...) from two (pairs, ...) opinions on whether the first class wins each pair.
+
+    A class goes by `as_first` in the pairs where it is the first, and else by `as_second`.
+    """
+    table, xp = pair_numbers(n_classes), namespace(as_first)
+    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
+    both = xp.concatenate([as_first, ~as_second])
+    return both[table + len(as_first) * is_second].sum(axis=1, dtype=np.int16).astype(np.int32)

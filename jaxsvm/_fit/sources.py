@@ -1,0 +1,173 @@
+"""A kernel on its rows, prepared once for many problems, with the executor that solves them."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsvm._fit import faults
+from jaxsvm._gram import leaves
+from jaxsvm._gram.cache import Cached
+from jaxsvm._gram.gram import Gram
+from jaxsvm._gram.padded import Padded
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.rows import Rows
+from jaxsvm._qp.status import NO_FAULT
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.device import bucket, round_up
+from jaxsvm._runtime.executors import Array, Scalar
+from jaxsvm._runtime.float64 import widened
+from jaxsvm._runtime.programs import program
+from jaxsvm._runtime.shards import RowSharding, Shards
+from jaxsvm._solvers import lanes, phases
+from jaxsvm._solvers.batches import solve_batch
+from jaxsvm._solvers.lanes import Problem
+from jaxsvm._solvers.phases import State
+from jaxsvm._solvers.settings import Solver
+
+Report = Callable[[State], None] | None
+_MOST_ROWS_OF_WHOLE = 3000  # up to here, batches read their blocks from the whole matrix
+_LANE_MEGABYTES = 128  # the least that a problem in a compiled program is given
+
+
+def matrix_megabytes(kernel: Kernel, rows: Rows, solver: Solver, n_problems: float) -> float:
+    """The size of the float32 Gram matrix, if storing it pays for that many fits of its size."""
+    is_for_steps = solver.wants_matrix(0.2, 1)  # a method that multiplies by it at every step
+    # The larger a problem is, the smaller the share of its rows that ever move.
+    pays = solver.wants_matrix(
+        leaves.entry_cost(kernel, rows), n_problems * min(1, 0.15 + 3500 / len(rows))
+    )
+    if kernel.is_precomputed or not pays or (kernel.is_factored and not is_for_steps):
+        return np.inf
+    return len(rows) ** 2 / 2**18
+
+
+class HostSource:
+    """NumPy keeps the books of one problem, or a batch of small ones, around compiled leaves."""
+
+    n_lanes = 1
+
+    def __init__(
+        self, kernel: Kernel, rows: Rows, used: np.ndarray, store: bool, compiled_size: int = 0
+    ) -> None:
+        """Problems of about `compiled_size` rows get SMO's passes as one compiled loop."""
+        # A user's matrix, or a sparse one, would be copied for every call.
+        self._compiled_size = 0 if kernel.is_precomputed or rows.is_sparse else compiled_size
+        self.fault, self.scales = faults.of_kernel_on_rows(kernel, rows), None
+        self._whole: Array | None = None
+        self._lock, self._of_thread = threading.Lock(), threading.local()
+        if self.fault == NO_FAULT:
+            self._gram = Gram.create(kernel, rows, used, store)
+            self.scales = faults.safe_scales(self._gram)
+
+    def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
+        """A function for a run of problems on the same rows. It keeps their kernel values."""
+        kept: dict[str, Any] = {}
+
+        def alone(problem: Problem, gram: Gram | None = None) -> State:
+            gram = gram or self._gram.take(problem.rows)  # type: ignore[arg-type]
+            state = phases.begin(gram, problem.dual, solver, problem.start, problem.fault)
+            if "state" in kept and gram is kept["gram"]:
+                state = phases.resumed(gram, problem.dual, solver, state, kept["state"])
+            return phases.solve(gram, problem.dual, solver, state, report=report)
+
+        def solve(problems: list[Problem]) -> list[State]:
+            [problem] = problems
+            if np.ndim(problem.fault):
+                if not kept:
+                    kept["blocks"] = self._blocks(problem.rows.T, solver.megabytes)  # type: ignore[union-attr]
+                return [solve_batch(self._gram, kept["blocks"], problem, solver, alone)]
+            if not kept:
+                gram = self._gram if problem.rows is None else self._gram.take(problem.rows)
+                fast = Cached.if_it_pays(gram.fast, lambda: self._cache_memory(solver.megabytes))  # type: ignore[arg-type]
+                if fast is gram.fast and self._compiled_size / 2 < len(fast) <= self._compiled_size:
+                    fast = Padded(fast, self._compiled_size)
+                kept["gram"] = gram.replace(fast=fast)
+            kept["state"] = alone(problem, kept["gram"])
+            return [kept["state"]]
+
+        return solve
+
+    def _cache_memory(self, megabytes: float) -> np.ndarray:
+        """A thread's problems use the same memory in turn, since fresh pages are slow to touch."""
+        if not hasattr(self._of_thread, "memory"):
+            size = min(int(0.75 * megabytes * 2**18), 2 * len(self._gram.precise) ** 2)
+            self._of_thread.memory = np.empty(size, np.float32)  # what is never written is free
+        return self._of_thread.memory
+
+    def _blocks(self, lists: np.ndarray, megabytes: float) -> np.ndarray:
+        """The float64 Gram matrix of each list of rows."""
+        matrix = self._gram.precise
+        if len(matrix) > _MOST_ROWS_OF_WHOLE or len(matrix) ** 2 / 2**17 > megabytes:
+            return np.stack([matrix.take(rows).dense() for rows in lists])
+        with pool.outside_python:  # or a thread that waits here would keep its turn
+            self._lock.acquire()
+        try:
+            self._whole = matrix.dense() if self._whole is None else self._whole
+        finally:
+            self._lock.release()
+        blocks = np.empty((*lists.shape, lists.shape[1]))
+        with pool.outside_python:
+            for rows, block in zip(lists, blocks, strict=True):
+                self._whole.take(rows[:, None] * len(matrix) + rows, out=block, mode="clip")
+        return blocks
+
+
+class CompiledSource:
+    """The rows stay on the devices, where whole rounds of many problems run side by side."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        rows: Rows,
+        used: np.ndarray,
+        store: bool,
+        sharding: RowSharding,
+        megabytes: float,
+    ) -> None:
+        n, self._sharding = len(used), sharding
+        self.n_lanes = (
+            1 if sharding.axes else 2 ** int(np.log2(np.clip(megabytes / _LANE_MEGABYTES, 1, 64)))
+        )
+        self._size = n if RowSharding.of(rows, 0).axes else round_up(bucket(n), sharding.count)
+        rows, used = sharding.place(
+            (rows.padded(self._size, self._size), np.pad(used, (0, self._size - n)))
+        )
+        self._gram, fault = _open(sharding, store, kernel, rows, used)
+        fault, scales = lanes.fetch(sharding, (fault, faults.safe_scales(self._gram)))
+        self.fault, self.scales = fault[0], None if scales is None else scales.ravel()[:n]
+
+    def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
+        def solve(problems: list[Problem]) -> list[State]:
+            share = solver.replace(
+                cache_size=solver.megabytes / 2 ** (len(problems) - 1).bit_length()
+            )
+            return lanes.solve_in_lanes(
+                self._sharding, self._gram, self._size, problems, share, report
+            )
+
+        return solve
+
+
+def _open_rows(sharding: RowSharding, store: bool, kernel: Kernel, rows: Rows, used: Array) -> Any:
+    def on_shard(kernel: Kernel, rows: Rows, used: Array) -> Any:
+        kernel, rows = widened((kernel, rows))
+        opened = open_traced(kernel, rows, used, store, sharding.shards)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], opened)
+
+    own = sharding.along(0)
+    return sharding.run(on_shard, (sharding.whole, own, own), own)(kernel, rows, used)
+
+
+def open_traced(
+    kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards
+) -> tuple[Gram, Scalar]:
+    return Gram.create(kernel, rows, used, store, shards), faults.of_kernel_on_rows(
+        kernel, rows, shards
+    )
+
+
+_open = program(_open_rows, (0, 1))

@@ -1,0 +1,58 @@
+"""A kernel on its training rows: what any number of problems on those rows can share."""
+
+from typing import Any
+
+from jaxsvm._gram import forms, leaves
+from jaxsvm._gram.matrix import Computed, Either, Matrix, Stored
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.rows import Rows
+from jaxsvm._runtime.executors import Array, Scalar, compact, on_host, take
+from jaxsvm._runtime.record import Record
+from jaxsvm._runtime.shards import UNSHARDED, Shards
+
+EXACT_ROWS = 1024  # up to here, traced code builds the float64 matrix whole
+
+
+class Gram(Record):
+    """The Gram matrix in float32 and in float64, with each row's `forms.error_scales`."""
+
+    fast: Matrix | None  # None if the float64 matrix is stored, and so as fast
+    precise: Matrix
+    scales: tuple[Array, Array] | None
+
+    @classmethod
+    def create(
+        cls, kernel: Kernel, rows: Any, used: Array, store: bool, shards: Shards = UNSHARDED
+    ) -> "Gram":
+        """`used` masks the rows that count for centring. `store` keeps the float32 matrix."""
+        # Float32 is never used on so few traced rows, so nothing needs their centre.
+        is_direct = (
+            len(rows) <= EXACT_ROWS and forms.is_always_direct(rows, rows) and not shards.axes
+        )
+        centre = None if is_direct else forms.centre_of(rows, *compact(used), shards)
+        scales = forms.error_scales(kernel, rows, centre, is_direct)
+        if kernel.is_precomputed:
+            precise = Stored(rows.values, rows.index)
+            return cls(precise.replace(dtype="float32"), precise, scales)
+
+        def matrix(rows: Rows, dtype: str, cost: float) -> Computed:
+            return Computed(kernel, rows, centre, None, None, dtype, round(1000 * cost), shards)
+
+        cost = leaves.entry_cost(kernel, rows)
+        fast = matrix(forms.prepared(kernel, rows, centre, "float32"), "float32", cost)
+        return cls(Stored.of(fast) if store else fast, matrix(rows, "float64", 2 * cost), scales)
+
+    def take(self, index: Array, count: Scalar | None = None) -> "Gram":
+        """That of the given rows, of which the first `count` matter."""
+        scales = self.scales and (take(self.scales[0], index), take(self.scales[1], index))
+        return Gram(self.fast.take(index, count), self.precise.take(index, count), scales)  # type: ignore[union-attr]
+
+    def stored_exactly(self) -> "Gram":
+        return Gram(None, Stored(self.precise.dense()), self.scales)
+
+    def at(self, is_precise: Scalar) -> Matrix:
+        if self.fast is None:
+            return self.precise
+        if on_host(is_precise):
+            return self.precise if is_precise else self.fast
+        return Either(is_precise, self.fast, self.precise)

@@ -1,0 +1,306 @@
+"""Kernel arithmetic for the host: in NumPy where that is as fast, and else in compiled leaves.
+
+A leaf has the same shapes whatever the number of rows, so it compiles once for a kind of kernel
+and a width. Rows are copied into its buffers a tile at a time.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxsvm._gram import tiles
+from jaxsvm._gram.split import SplitRows
+from jaxsvm._gram.tiles import Tiling, slice_rows
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.rows import Prepared, Rows, first_rows, map_rows
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.device import bucket, current_device, round_up
+from jaxsvm._runtime.executors import Array, Scalar, T
+from jaxsvm._runtime.programs import has_lost_xla, program
+from jaxsvm._runtime.resize import aligned_empty, resized
+
+# The rows and columns of a product leaf. XLA's matrix products want
+# large tiles, and its other kernels take long to compile and gain nothing from a choice.
+_MATRIX_TILES, _OTHER_TILES = ((4096, 256), (4096, 128), (2048, 128), (256, 1024)), ((1024, 256),)
+_LEAF_COLUMNS, _LEAF_ELEMENTS = 1024, 2**22  # the most of its right side, and of either buffer
+_FEW_ROWS = 8  # the height of a tile for a user's kernel and a handful of queries
+_TILE_WORK, _PACKING_ROWS = 4e4, 100  # what a tile costs besides its entries: nanoseconds and rows
+_LEAF_OVERHEAD = 6e4  # nanoseconds that NumPy may lose, since a leaf must be called and compiled
+_CACHED_ENTRIES = 2**17  # in a NumPy tile of dense rows
+_SPARSE_LINES = 64  # of the shorter side, in a tile of sparse rows
+_THREADED_WORK = 3e6  # nanoseconds of NumPy's work that are worth sharing among threads
+_FLAT_BLOCK = 128, 2048  # for few rows against many
+
+
+def entry_cost(kernel: Kernel, rows: Rows) -> float:
+    """Roughly the nanoseconds that a CPU takes for one float32 entry."""
+    return rows.entry_cost() or kernel.entry_cost(rows.shape[1])
+
+
+def _uses_numpy(
+    kernel: Kernel, left: Rows, right: Rows, tile: Callable[[], tuple[int, int]]
+) -> bool:
+    if not kernel.runs_in_numpy():
+        return False
+    n, m = len(left), len(right)
+    if (
+        min(n, m) <= 4 * _FEW_ROWS
+        or isinstance(left, SplitRows)
+        or kernel.is_precomputed
+        or has_lost_xla()
+    ):
+        return True
+    cost, (height, width) = entry_cost(kernel, left), tile()
+    is_blas = kernel.is_matrix_product() and not left.is_sparse
+    numpy_cost = 3 * cost if is_blas else 20 * cost
+    return n * m * numpy_cost < round_up(n, height) * round_up(m, width) * cost + _LEAF_OVERHEAD
+
+
+def _product_tile(kernel: Kernel, left: Rows, right: Rows) -> tuple[int, int]:
+    n, m, cost = len(left), len(right), entry_cost(kernel, left)
+    if n <= 4 * _FEW_ROWS:
+        return _FEW_ROWS, _LEAF_COLUMNS // 4
+    if not current_device().is_cpu:
+        return _MATRIX_TILES[0][0], _LEAF_COLUMNS
+    if left.is_sparse:  # each tile expands its columns again
+        return _MATRIX_TILES[1]
+
+    def work(tile: tuple[int, int]) -> float:
+        height, width = tile
+        return (
+            -(-n // height)
+            * -(-m // width)
+            * (_TILE_WORK + (height + _PACKING_ROWS) * width * cost)
+        )
+
+    height, width = min(_MATRIX_TILES if kernel.is_matrix_product() else _OTHER_TILES, key=work)
+    # Wide rows go a few at a time, which keeps the buffers small and lets Ctrl-C be heard.
+    most = max(128, 2 ** (_LEAF_ELEMENTS // bucket(left.shape[1], 16)).bit_length() // 2)
+    return min(height, most), min(width, most)
+
+
+def _square_tile() -> tuple[int, int]:
+    return current_device().host_working_set, current_device().host_working_set
+
+
+def _numpy_tile(left: Rows, right: Rows) -> tuple[int, int]:
+    n, m = len(left), len(right)
+    if left.is_sparse:  # the longer side stays whole, since it keeps its transposed copy
+        return (n, _SPARSE_LINES) if n > m else (_SPARSE_LINES, m)
+    width = max(1, min(m, max(512, _CACHED_ENTRIES // max(1, n))))
+    return _CACHED_ENTRIES // width, width
+
+
+def _shared_out(compute: Callable[[int], T], starts: range, work: float) -> list[T]:
+    """Each tile's result from NumPy, which would use one core by itself."""
+    if work < _THREADED_WORK / 20:
+        return [compute(start) for start in starts]
+
+    def outside_python(start: int) -> T:
+        with pool.outside_python:
+            return compute(start)
+
+    return pool.map_in_order(
+        outside_python, starts, pool.count_threads() if work > _THREADED_WORK else 1
+    )
+
+
+def _staged(kernel: Kernel, rows: Prepared, start: int, capacity: int) -> Prepared:
+    """Up to `capacity` rows in a leaf's buffers. Copies of the first fill the rest."""
+    pads_columns = kernel.is_matrix_product()
+
+    def stage(x: Array) -> Array:
+        x = x[start : start + capacity]
+        count, shape = len(x), x.shape[1:]
+        if shape and pads_columns:
+            buffer = aligned_empty((capacity, bucket(shape[0], 16)), x.dtype)
+            buffer[:count, shape[0] :] = 0
+            buffer[:count, : shape[0]] = x
+        else:
+            buffer = aligned_empty((capacity, *shape), x.dtype)
+            buffer[:count] = x
+        buffer[count:] = buffer[0]
+        return buffer
+
+    return map_rows(stage, rows)
+
+
+def _product_leaf(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
+    return tiles.product(
+        kernel, left, right, coef, Tiling(len(first_rows(left))), Tiling(len(coef))
+    )
+
+
+def _block_leaf(dtype: str, kernel: Kernel, left: Prepared, right: Prepared) -> Array:
+    return kernel.block(left, right).astype(dtype)
+
+
+_compiled_product, _compiled_block = program(_product_leaf), program(_block_leaf, 0)
+
+
+def product(
+    kernel: Kernel,
+    left: Prepared,
+    right: Prepared,
+    coef: Array,
+    n_left: Scalar | None = None,
+    n_right: Scalar | None = None,
+    is_differentiable: bool = False,
+    staged: dict[Any, Prepared] | None = None,
+) -> Array:
+    """K(left, right) @ coef in float64, on the host or traced.
+
+    Traced, only the first `n_left` results matter, and coefficients past `n_right` are 0. On the
+    host, `staged` may keep the leaves' copy of `left` for the next call.
+    """
+    if kernel.is_factored:
+        return left.dot(right.weighted_sum(coef).astype(left.dtype)).astype(float)
+    rows, columns = first_rows(left), first_rows(right)
+    if not isinstance(rows.entries, np.ndarray):
+        height, width = tiles.tile_shape(
+            len(rows), len(columns), n_left is not None and rows.dtype == float
+        )
+        height *= 4 if rows.is_sparse else 1  # each tile expands its columns again
+        by_rows, by_columns = (
+            Tiling(height, n_left, is_differentiable),
+            Tiling(width, n_right, is_differentiable),
+        )
+        return tiles.product(kernel, left, right, coef, by_rows, by_columns)
+
+    if not (len(rows) and len(columns)):
+        return np.zeros(len(rows))
+    if _uses_numpy(kernel, rows, columns, lambda: _product_tile(kernel, rows, columns)):
+        height, width = _numpy_tile(rows, columns)
+
+        def of_columns(j: int) -> Array:
+            part = slice_rows((right, coef), j, width) if width < len(columns) else (right, coef)
+            return tiles.product(kernel, left, *part, Tiling(height), Tiling(width))  # type: ignore[call-arg]
+
+        work = len(rows) * len(columns) * (entry_cost(kernel, columns) if len(columns) > 32 else 0)
+        return sum(_shared_out(of_columns, range(0, len(columns), width), work))  # type: ignore[return-value]
+    height, width = _product_tile(kernel, rows, columns)
+    kept, total = {} if staged is None else staged, np.zeros(round_up(len(rows), height))
+    started: collections.deque[tuple[int, Array]] = collections.deque()
+
+    def collect(n_left_running: int) -> None:
+        while len(started) > n_left_running:
+            start, sums = started.popleft()
+            with pool.outside_python:
+                total[start : start + height] += np.asarray(sums)
+
+    for first in range(0, len(columns), width):
+        right_part = _staged(kernel, right, first, width)
+        weights = resized(coef[first : first + width], width)
+        for start in range(0, len(rows), height):
+            left_part = kept.get((start, height)) or _staged(kernel, left, start, height)
+            if staged is not None or len(columns) > width:
+                kept[start, height] = left_part
+            started.append(
+                (
+                    start,
+                    _compiled_product(kernel, left_part, right_part, weights, wait=False),
+                )
+            )
+            collect(1)  # the device has the next call waiting when it ends one
+    collect(0)
+    return total[: len(rows)]
+
+
+def for_each_block(
+    use: Callable[[slice, slice, np.ndarray], None],
+    kernel: Kernel,
+    left: Prepared,
+    right: Prepared,
+    dtype: str,
+    staged: dict[Any, Prepared] | None = None,
+    upper_only: bool = False,
+) -> None:
+    """Call `use(rows, columns, values)` for the blocks of K(left, right), on the host.
+
+    Blocks of different rows may be used at the same time. `staged` may keep the leaves' copy of
+    `right`. With `upper_only`, the blocks below the diagonal are left out.
+    """
+    rows, columns = first_rows(left), first_rows(right)
+    n, m = len(rows), len(columns)
+    is_flat = n > 4 * _FEW_ROWS and m >= _FLAT_BLOCK[1] // 2 and staged is not None
+    if uses_numpy := _uses_numpy(
+        kernel, rows, columns, (lambda: _FLAT_BLOCK) if is_flat else _square_tile
+    ):
+        height, width = _numpy_tile(rows, columns) if n <= m else _numpy_tile(columns, rows)
+    else:
+        height, width = _FLAT_BLOCK if is_flat else _square_tile()
+        height = _FEW_ROWS if n <= 4 * _FEW_ROWS else height
+
+    def part(rows: Prepared, start: int, size: int) -> Prepared:
+        if not uses_numpy:
+            return _staged(kernel, rows, start, size)
+        return slice_rows(rows, start, size) if size < len(first_rows(rows)) else rows
+
+    kept = {} if staged is None or uses_numpy else staged
+    for j in range(0, m, width):
+        if (j, width) not in kept:
+            kept[j, width] = part(right, j, width)
+
+    def of_rows(i: int) -> None:
+        left_part, last = part(left, i, height), None
+        for j in range(i // width * width if upper_only else 0, m, width):
+            # The device works on a block while the one before it is used.
+            block = (
+                kernel.block
+                if uses_numpy
+                else functools.partial(_compiled_block, dtype, kernel, wait=False)
+            )
+            due, last = last, (j, block(left_part, kept[j, width]))
+            if due:
+                hand_over(i, *due)
+        if last:
+            hand_over(i, *last)
+
+    def hand_over(i: int, j: int, block: Array) -> None:
+        with contextlib.nullcontext() if uses_numpy else pool.outside_python:
+            values: np.ndarray = np.asarray(block)[: n - i, : m - j]
+            use(slice(i, i + len(values)), slice(j, j + values.shape[1]), values)
+
+    work = n * m * entry_cost(kernel, columns) if uses_numpy and n > height else 0
+    _shared_out(of_rows, range(0, n, height), work)
+
+
+def block(
+    kernel: Kernel,
+    left: Prepared,
+    right: Prepared,
+    dtype: str,
+    out: np.ndarray | None = None,
+    staged: dict[Any, Prepared] | None = None,
+) -> Array:
+    """K(left, right), whole, on the host or traced."""
+    rows, columns = first_rows(left), first_rows(right)
+    if not isinstance(rows.entries, np.ndarray):
+        return kernel.block(left, right).astype(dtype)
+    whole = aligned_empty((len(rows), len(columns)), dtype) if out is None else out
+    is_mirrored = left is right and not rows.is_sparse and kernel.entry_cost(rows.shape[1]) > 1
+
+    def write(i: slice, j: slice, values: np.ndarray) -> None:
+        whole[i, j] = values
+        if is_mirrored and j.stop > i.stop:
+            first = max(j.start, i.stop)
+            whole[first : j.stop, i] = values[:, first - j.start :].T
+
+    for_each_block(write, kernel, left, right, dtype, staged, is_mirrored)
+    return whole
+
+
+def square_block(kernel: Kernel, rows: Prepared, dtype: str) -> Array:
+    """K of a working set. A leaf's result stays on the device, with spare rows and columns."""
+    first, size = first_rows(rows), current_device().host_working_set
+    if not isinstance(first.entries, np.ndarray):
+        return block(kernel, rows, rows, dtype)
+    size //= 2 if len(first) <= size // 2 and entry_cost(kernel, first) > 1 else 1
+    if _uses_numpy(kernel, first, first, lambda: (size, size)):
+        return block(kernel, rows, rows, dtype)
+    staged = _staged(kernel, rows, 0, size)
+    return _compiled_block(dtype, kernel, staged, staged, wait=False)

@@ -1,0 +1,1 @@
+"""How code runs: records, the two executors, float64, devices, compiled programs and threads."""

@@ -1,0 +1,74 @@
+"""Pad or cut arrays under an eager `grad` or `vmap`, where `jnp.pad` would compile per size."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.executors import Array, T
+
+_ALIGNMENT = 64  # bytes; a CPU program reads such an array in place
+
+
+def resized(tree: T, size: int, axis: int = 0) -> T:
+    """Every array cut to `size` along the axis, or filled up with zeros."""
+
+    def resize(x: Array) -> Array:
+        if x.shape[axis] == size:
+            return x
+        if isinstance(x, np.ndarray):
+            return _on_host(x, size, axis % x.ndim)
+        return _primitive.bind(x, size=size, axis=axis % x.ndim)
+
+    return jax.tree.map(resize, tree)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        size *= length
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def _on_host(x: np.ndarray, size: int, axis: int) -> np.ndarray:
+    result = aligned_empty((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+    lines, kept = result.swapaxes(0, axis), min(size, x.shape[axis])
+    lines[:kept], lines[kept:] = x.swapaxes(0, axis)[:kept], 0
+    return result
+
+
+def _on_device(x: jax.Array, *, size: int, axis: int) -> jax.Array:
+    ends = [(0, size - length if k == axis else 0, 0) for k, length in enumerate(x.shape)]
+    return lax.pad(x, np.zeros((), x.dtype), ends)
+
+
+def _evaluate(x: jax.Array, *, size: int, axis: int) -> jax.Array:
+    if not current_device().is_cpu:
+        return _on_device(x, size=size, axis=axis)
+    device = x.device if getattr(x, "committed", False) else None
+    return jax.device_put(_on_host(np.asarray(x), size, axis), device)
+
+
+def _result_type(kind: Any, *, size: int, axis: int) -> Any:
+    return kind.update(shape=(*kind.shape[:axis], size, *kind.shape[axis + 1 :]))
+
+
+def _transpose(cotangent: Any, x: Any, *, size: int, axis: int) -> list[Any]:
+    return [None if type(cotangent) is ad.Zero else resized(cotangent, x.aval.shape[axis], axis)]
+
+
+def _batch(arrays: Any, axes: Any, *, size: int, axis: int) -> tuple[Array, int]:
+    return _primitive.bind(*arrays, size=size, axis=axis + (axes[0] <= axis)), axes[0]
+
+
+_primitive = Primitive("jaxsvm_resize")
+_primitive.def_impl(_evaluate)
+_primitive.def_abstract_eval(_result_type)
+mlir.register_lowering(_primitive, mlir.lower_fun(_on_device, False))
+ad.deflinear2(_primitive, _transpose)
+batching.primitive_batchers[_primitive] = _batch

@@ -1,1 +1,0 @@
-"""Searches over hyperparameters, with scikit-learn's conventions."""

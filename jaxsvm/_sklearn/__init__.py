@@ -1,0 +1,1 @@
+"""The estimators and searches, in scikit-learn's style."""

@@ -1,0 +1,200 @@
+"""An estimator's fit, step by step. `fit` takes the steps in order, and searches share some."""
+
+import copy
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.utils import Tags, check_array, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import validate_data
+
+from jaxsvm._fit import faults, pipeline
+from jaxsvm._fit.arguments import gather_training
+from jaxsvm._fit.formulations import Formulation
+from jaxsvm._fit.training import Start, Trained, Training, finish
+from jaxsvm._kernels.base import Kernel, as_kernel
+from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._kernels.closures import close_over
+from jaxsvm._kernels.rows import Rows
+from jaxsvm._qp.status import Status, is_failure
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.float64 import widened_on_host
+from jaxsvm._runtime.shards import RowSharding
+from jaxsvm._sklearn import kernels
+from jaxsvm._sklearn.parameters import SOLVER_NAMES, check_parameters
+from jaxsvm._sklearn.progress import ProgressBar
+from jaxsvm._solvers.settings import Solver
+
+ROW_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
+
+
+class Targets(NamedTuple):
+    y: np.ndarray  # numbers; −1 and +1 for two classes; 0 … n_classes − 1 for more
+    weight: np.ndarray  # the sample weights times the class weights
+    n_classes: int | None = None  # None unless there are more than two
+
+
+class Data(NamedTuple):
+    """Checked training data."""
+
+    X: Any  # float64, dense or CSR; as it was given, for a matrix callable
+    targets: Targets
+    sample_weight: np.ndarray  # what gamma="scale" goes by
+    attributes: dict[str, Any]  # that it gives the estimator, such as `classes_`
+
+
+class Draft:
+    """The checked parameters of `svm`, which no step changes."""
+
+    def __init__(self, svm: Any) -> None:
+        check_parameters(svm)
+        self.svm, self.formulation = svm, formulation_of(svm)
+        self.is_precomputed, self.solver = kernels.is_precomputed(svm.kernel), svm.solver
+        if not isinstance(svm.solver, Solver):
+            max_iter = None if svm.max_iter == -1 else svm.max_iter
+            cache_size = None if svm.cache_size is None else float(svm.cache_size)
+            self.solver = SOLVER_NAMES[svm.solver](float(svm.tol), max_iter, cache_size)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Status]:
+        """A fitted copy of the estimator, and how its fit ended."""
+        svm, data = self.svm, self.check_data(X, y, sample_weight)
+        if not kernels.is_matrix_callable(svm.kernel, data.X):
+            return self._fit(self.kernel(data), data, data.X.shape)
+        matrix = kernels.call_on_matrices(svm.kernel, data.X, data.X)
+        shape = getattr(data.X, "shape", data.targets.y.shape)
+        fitted, status = self._fit(Precomputed(), data._replace(X=matrix), shape)
+        # All of them: such a function may look at its second argument as a whole.
+        fitted._matrix_kernel = svm.kernel, copy.deepcopy(data.X)
+        return fitted, status
+
+    def check_data(self, X: Any, y: Any, sample_weight: Any) -> Data:
+        if sp.issparse(X) and self.is_precomputed:
+            raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+        scratch = self._copy_with({})
+        if not kernels.is_matrix_callable(scratch.kernel, X):
+            X = validate_data(scratch, X, **ROW_CHECKS)
+        if sp.issparse(X) and X.format == "csr" and not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+        sample_weight = check_weights(sample_weight, kernels.count_items(X))
+        targets = scratch._encode(X, y, sample_weight)
+        return Data(
+            X, targets, sample_weight, {k: v for k, v in vars(scratch).items() if k in _FROM_DATA}
+        )
+
+    def kernel(self, data: Data) -> Kernel:
+        """The kernel object for this data. A matrix callable has none."""
+        svm = self.svm
+        if not isinstance(svm.kernel, str):
+            return as_kernel(svm.kernel)
+        settings = svm.kernel, svm.gamma, float(svm.coef0), svm.degree
+        return kernels.named_kernel(*settings, data.X, data.sample_weight)
+
+    def training(self, kernel: Kernel, data: Data, rows: Rows | None = None) -> Training:
+        """What the pipeline takes. `rows` are those of an earlier training on the same X."""
+        y, weight, n_classes = data.targets
+        with pool.float64_mode():
+            if rows is None:
+                given = gather_training(
+                    self.formulation, kernel, data.X, y, weight, None, n_classes
+                )
+                kernel, rows = given.kernel, given.rows
+            else:
+                kernel = close_over(kernel, rows.shape[1])
+            return Training(
+                widened_on_host(kernel), rows, y, weight, self.formulation, None, n_classes
+            )
+
+    def _fit(self, kernel: Kernel, data: Data, shape: tuple[int, ...]) -> tuple[Any, Status]:
+        svm, devices = self.svm, self.svm.devices
+        training = self.training(kernel, data).replace(start=self._start(data))
+        is_split = len(devices or ()) > 1 and not (training.rows.is_sparse or kernel.is_precomputed)
+        sharding = RowSharding.over(devices) if is_split else RowSharding()
+        bar = ProgressBar(type(svm).__name__, unit="step", verbose=svm.verbose)
+        with pool.float64_mode(pool.first_device(devices)), bar:
+            solution = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
+            trained = finish(training, solution)
+        if is_failure(status := Status(trained.info.status)):
+            raise ValueError(faults.describe(status, training))
+        return self._fitted(kernel, data, shape, trained), status
+
+    def _start(self, data: Data) -> Start | None:
+        """The earlier fit's coef, row for row, if it had as many rows and the same classes."""
+        svm, n_rows = self.svm, len(data.targets.y)
+        has_same_classes = list(getattr(svm, "classes_", ())) == list(
+            data.attributes.get("classes_", ())
+        )
+        if not (
+            svm.warm_start and has_same_classes and getattr(svm, "shape_fit_", [0])[0] == n_rows
+        ):
+            return None
+        coef = np.zeros((svm.dual_coef_.shape[0], n_rows))
+        coef[:, svm.support_] = as_array(svm.dual_coef_)
+        return widened_on_host(svm._fitted_formulation), coef[0] if len(coef) == 1 else coef
+
+    def _fitted(self, kernel: Kernel, data: Data, shape: tuple[int, ...], trained: Trained) -> Any:
+        coef: np.ndarray
+        svm, coef = self._copy_with(data.attributes), np.atleast_2d(trained.coef)
+        support, n_support = svm._group_support(np.flatnonzero(coef.any(axis=0)), data.targets.y)
+        vectors = np.empty((0, 0)) if kernel.is_precomputed else data.X[support]
+        ending = trained.intercept, n_support, support, shape, trained.info.n_iter
+        svm._set_fitted(kernel, vectors, coef[:, support], *ending)
+        svm.fit_status_ = int(not trained.info.converged)
+        return svm
+
+    def _copy_with(self, attributes: dict[str, Any]) -> Any:
+        svm = self.svm._shallow_copy()
+        svm.__dict__ = {k: v for k, v in vars(svm).items() if k not in _FROM_DATA} | attributes
+        return svm
+
+    def with_values(self, data: Data, values: np.ndarray) -> "KnownValues":
+        return KnownValues(self._copy_with(data.attributes), values)
+
+
+_FROM_DATA = "n_features_in_", "feature_names_in_", "classes_", "class_weight_"
+
+
+class KnownValues:
+    """Stands in for a fitted SVM, to a scorer, on rows whose decision values are known."""
+
+    def __init__(self, svm: Any, values: np.ndarray) -> None:
+        self.svm, self._values, self.classes_ = svm, values, getattr(svm, "classes_", None)
+
+    def __sklearn_tags__(self) -> Tags:
+        return get_tags(self.svm)
+
+    def predict(self, X: Any = None) -> np.ndarray:
+        return self.svm._predictions(self._values)
+
+    @available_if(lambda self: hasattr(self.svm, "decision_function"))
+    def decision_function(self, X: Any = None) -> np.ndarray:
+        return self.svm._decisions(self._values)
+
+
+def formulation_of(svm: Any) -> Formulation:
+    fields = dataclasses.fields(svm._formulation_type)
+    return svm._formulation_type(*(np.float64(getattr(svm, field.name)) for field in fields))
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weight = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weight.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight must have one value for each of the {n_rows} rows of X, not shape "
+            f"{weight.shape}."
+        )
+    if weight.min() < 0 or not weight.any():
+        raise ValueError(Status.INVALID_WEIGHT.message)
+    return weight
+
+
+def as_array(matrix: Any) -> Any:
+    return matrix.toarray() if sp.issparse(matrix) else matrix

@@ -1,0 +1,53 @@
+"""A progress bar that stays out of sight, and costs nothing, while work is short."""
+
+import sys
+import time
+import warnings
+from typing import Any, Self
+
+from jaxsvm._fit.pipeline import Progress
+
+_DELAY = 2.0  # seconds
+
+
+class ProgressBar:
+    """A context manager. It shows after two seconds in a terminal or notebook; or, if `verbose`,
+    at once and anywhere."""
+
+    def __init__(
+        self, title: str, total: int | None = None, unit: str = "fit", verbose: bool | int = False
+    ) -> None:
+        self._settings = {"desc": title, "total": total, "unit": unit, "leave": bool(verbose)}
+        self._verbose, self._start = verbose, time.monotonic()
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    @property
+    def is_due(self) -> bool:
+        if self._verbose:
+            return True
+        is_late = time.monotonic() - self._start >= _DELAY
+        return is_late and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
+
+    def show(self, done: int, note: str = "") -> None:
+        """Report how many units are done in all."""
+        if not self.is_due:
+            return
+        if self._bar is None:
+            with warnings.catch_warnings(action="ignore"):  # of a notebook without widgets
+                from tqdm.auto import tqdm
+            self._bar = tqdm(initial=done, postfix=note, **self._settings)
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def show_solver(self, progress: Progress) -> None:
+        if progress.n_tasks > 1:
+            self.show(progress.steps, f"{progress.n_done} of {progress.n_tasks} pairs done")
+        elif not progress.n_done:
+            self.show(progress.steps, f"gap {progress.gap:.2g}")

@@ -1,0 +1,47 @@
+"""Kernel rows that the host keeps between products."""
+
+import collections
+
+import numpy as np
+import pytest
+import reference
+
+import jaxsvm as js
+from jaxsvm._gram.cache import Cached
+from jaxsvm._gram.dense import DenseRows
+from jaxsvm._gram.gram import Gram
+from jaxsvm._runtime.float64 import widened_on_host
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+def test_cached_products_are_right_before_and_after_the_cache_fills(x64):
+    random, kernel = np.random.default_rng(0), js.RBF(1 / 300)
+    X = random.normal(size=(2000, 300))
+    gram = Gram.create(widened_on_host(kernel), DenseRows(X), np.ones(len(X), bool), store=False)
+    memory = np.empty(3 * 700 * len(X) // 2, np.float32)  # two thirds of it hold 700 rows
+    cache, kept = Cached.if_it_pays(gram.fast, lambda: memory), []
+    for _ in range(6):
+        columns = random.integers(0, len(X), 300).astype(np.int32)
+        weights = random.normal(size=300) * (random.random(300) < 0.8)
+        expected = reference.gram(kernel, X, X[columns]) @ weights
+        np.testing.assert_allclose(cache.multiply(weights, columns), expected, atol=1e-4)
+        kept.append(cache.n_kept)
+    assert 0 < kept[0] < kept[-2] == kept[-1] == 700
+
+
+def test_wide_rows_meet_the_contract_through_both_caches(monkeypatch):
+    product, hits = Cached.product, collections.Counter()
+
+    def counted(cache, columns, *rest):
+        hits[len(cache)] += np.sum(cache._slot_of[columns] >= 0)
+        return product(cache, columns, *rest)
+
+    monkeypatch.setattr(Cached, "product", counted)
+    random = np.random.default_rng(0)
+    X = random.normal(size=(5600, 4)) @ random.normal(size=(4, 260))
+    y = np.sign(X[:, 0] * X[:, 1] + random.normal(size=len(X)))
+    model = js.fit_svc(js.RBF(1e-3), X, y, 3.0)
+    reference.assert_optimal("svc", js.RBF(1e-3), X, y, model.exact_coef, C=3.0)
+    # One cache is of all the rows, and the others of active sets.
+    assert min(hits) < len(X) == max(hits) and min(hits.values()) > 100
