@@ -84,7 +84,10 @@ class Predictor:
             self._expansion.rows
         ) > _THREADED_ENTRIES
         n_threads = pool.count_threads() if is_threaded else 1
-        per_query = 4 * k * k + 2 * (0 if queries.is_sparse else queries.shape[1])
+        # Queries take the form of the support vectors, of which some columns or all are dense.
+        own = self._expansion.rows
+        width = own.entries.shape[-1] * (own.entries.ndim - 1) if own.is_sparse else own.shape[1]
+        per_query = 4 * k * k + 3 * max(width, 0 if queries.is_sparse else queries.shape[1])
         room = min(_MOST_ELEMENTS, megabytes * 2**17 / n_threads) // per_query
         size = int(np.clip(room, 1, 1024 if is_threaded else _MOST_QUERIES))
         size = size if size < 512 else size // 512 * 512

@@ -71,7 +71,7 @@ def in_fastest_form(kernel: Kernel, rows: Rows, megabytes: float, may_split: boo
     """
     if not isinstance(rows, SparseRows):
         return rows
-    size = len(rows) * rows.shape[1]
+    size = max(1, len(rows)) * rows.shape[1]  # queries will be made dense too
     # The prepared rows are further copies.
     is_worth_it = rows.lengths.sum() >= _DENSE_ENOUGH * size and 3 * 8 * size <= megabytes * 2**20
     if size <= _SMALL_ELEMENTS or is_worth_it:

@@ -285,7 +285,9 @@ def block(
     is_mirrored = left is right and not rows.is_sparse and kernel.entry_cost(rows.shape[1]) > 1
 
     def write(i: slice, j: slice, values: np.ndarray) -> None:
-        whole[i, j] = values
+        # Below the diagonal is the mirror's alone, or two threads would race to write it.
+        skipped = max(0, i.start - j.start) if is_mirrored else 0
+        whole[i, j.start + skipped : j.stop] = values[:, skipped:]
         if is_mirrored and j.stop > i.stop:
             first = max(j.start, i.stop)
             whole[first : j.stop, i] = values[:, first - j.start :].T

@@ -10,6 +10,7 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Prepared, Rows
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 
+_LARGEST_SINGLE_DISTANCE = 3e5
 Gamma = float | Array  # one value, or one for each feature
 
 
@@ -180,7 +181,9 @@ class Decaying(Additive):
         return namespace(total).exp(-total)
 
     def link_rounding(self, size: Array, limit: Array) -> Array:
-        return 1 + 2 * namespace(size).fmin(size, limit)
+        # Past this size float32 moves the exponent so far that no first-order bound holds.
+        xp, is_unbounded = namespace(size), (size > _LARGEST_SINGLE_DISTANCE) & (limit == np.inf)
+        return xp.where(is_unbounded, np.inf, xp.fmin(size, limit) * 2 + 1)
 
     def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
         # Sparse rows correct the distance from zero by their stored entries.

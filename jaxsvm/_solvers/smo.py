@@ -141,7 +141,7 @@ def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False)
         end.beta,
         end.steps,
         end.work,
-        update=None if travel is None else (end.g - dual.p, end.travel),
+        update=None if end.travel is None else (end.g - dual.p, end.travel),
     )
 
 
