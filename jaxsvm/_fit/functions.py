@@ -16,7 +16,7 @@ from jaxsvm._fit import faults, formulations
 from jaxsvm._fit.arguments import gather_training
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.model import Model
-from jaxsvm._fit.multiclass import MOST_CLASSES
+from jaxsvm._fit.multiclass import check_class_count
 from jaxsvm._fit.transformed import train
 from jaxsvm._gram import inputs
 from jaxsvm._qp.status import Status, is_failure
@@ -141,11 +141,11 @@ def fit_multiclass(
         if not np.all((labels == np.round(labels)) & (labels >= 0) & (labels <= labels.size)):
             raise ValueError(Status.INVALID_Y.message)
         n_classes = int(labels.max(initial=1)) + 1
-    if not (isinstance(n_classes, numbers.Integral) and 2 <= n_classes <= MOST_CLASSES):
+    if not (isinstance(n_classes, numbers.Integral) and int(n_classes) >= 2):
         raise ValueError(
-            f"n_classes must be an integer from 2 to {MOST_CLASSES} that is not traced; "
-            f"got {n_classes!r}."
+            f"n_classes must be an integer of at least 2 that is not traced; got {n_classes!r}."
         )
+    check_class_count(int(n_classes))
     C = 1.0 if C is None else C
     formulation = formulations.CSVC(C) if nu is None else formulations.NuSVC(nu)
     return fit(formulation, kernel, X, y, sample_weight, solver, init, int(n_classes))

@@ -13,6 +13,15 @@ from jaxsvm._runtime.executors import Array, namespace
 MOST_CLASSES = 2048  # two million pairs
 
 
+def check_class_count(n_classes: int) -> None:
+    """Every entry point calls this before it allocates anything for the pairs."""
+    if n_classes > MOST_CLASSES:
+        raise ValueError(
+            f"There are {n_classes:,} classes, and the limit is {MOST_CLASSES:,}, since each pair "
+            "of classes gets a model. If y is a quantity, use a regressor such as SVR."
+        )
+
+
 @functools.lru_cache(maxsize=4)
 def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
     return np.triu_indices(n_classes, 1)
