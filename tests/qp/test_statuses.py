@@ -155,7 +155,7 @@ def test_malformed_arguments(changes, message):
         (np.arange(N) % 4, 3, "labels 0 to n_classes - 1"),
         (np.arange(N) % 3, 1, "n_classes must be"),
         (np.arange(N) % 3, 3.5, "n_classes must be"),
-        (np.arange(N) % 3, 10**6, "n_classes must be"),
+        (np.arange(N) % 3, 10**6, "the limit is 2,048.*SVR"),
         (np.zeros(N), 3, "only one class"),
     ],
 )
