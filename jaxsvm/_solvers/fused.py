@@ -1,9 +1,11 @@
 """The fused inner loop: all the steps on a block as one Mosaic GPU kernel.
 
-One warpgroup holds the block's vectors in registers and loads two rows of the matrix a step. Under
-`vmap` each problem is a program of its own. Without a CUDA device the kernel is interpreted.
+One warpgroup holds the vectors that change in registers, and loads two rows of the matrix a step.
+Its only reductions are the two searches, for i and for j: a single entry is read from memory. Under
+`vmap` each problem is a program of its own. A CPU interprets the kernel.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -13,37 +15,64 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxsvm._solvers.steps import MASKED, Block, run_steps
+from jaxsvm._solvers.steps import MASKED, Block, Lanes, packed_argmax, run_steps
 
 _WARPGROUP = 128  # threads; a vector's length must be a multiple of it
 
 
-def is_card_too_old() -> bool:
-    capability = getattr(jax.devices()[0], "compute_capability", "")
-    return bool(re.fullmatch(r"[1-8]\.\d", capability))
+def unsupported_device() -> str | None:
+    """The name of the device being compiled for, if it can neither run nor interpret the kernel."""
+    chosen = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        chosen = jax.local_devices(backend=chosen)[0]
+    if chosen.platform == "cpu":
+        return None
+    # A mesh gives only the name of its devices, which may not be in this machine.
+    name = chosen.device_kind
+    card = next((each for each in jax.local_devices() if each.device_kind == name), chosen)
+    if capability := getattr(card, "compute_capability", None):  # "9.0", or AMD's "gfx942"
+        return None if re.fullmatch(r"(9|\d\d)\.\d+", capability) else name
+    return None if re.match(r"NVIDIA G?[HB]\d", name) else name
 
 
 def solve_fused(matrix: Array, block: Block) -> tuple[Array, Array]:
-    if is_card_too_old():
-        raise ValueError('inner_loop="fused" needs a Hopper card or newer. Use "portable".')
+    if name := unsupported_device():
+        raise ValueError(
+            f'inner_loop="fused" needs an NVIDIA card, Hopper or newer, and the device is {name}. '
+            'Use "portable".'
+        )
     size = len(matrix)
     padding = 0, -size % _WARPGROUP  # variables with a box of no width
     block = jax.tree.map(lambda x: jnp.pad(x, padding) if x.ndim else x[None], block)
-    leaves, tree = jax.tree.flatten(block)
-
-    def smo_steps(matrix_ref: Any, *refs: Any) -> None:
-        *inputs, beta_ref, steps_ref = refs
-        values = [ref[0] if ref.shape == (1,) else ref[...] for ref in inputs]
-        loaded = jax.tree.unflatten(tree, values)
-        beta_ref[...], steps_ref[0] = run_steps(MASKED, lambda i: matrix_ref[i], loaded)
-
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (block.beta, block.max_steps))
+    scratch = [plgpu.SMEM(x.shape, x.dtype) for x in (block.g, block.g, block.beta)]
     options = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup)
+    # With no default branch, any other platform fails to compile and is never interpreted.
     beta, steps = lax.platform_dependent(
         jnp.pad(matrix, padding),
-        *leaves,
-        cuda=plgpu.kernel(smo_steps, out_type=results, compiler_params=options),
+        *block,
+        cuda=plgpu.kernel(
+            smo_steps, out_type=results, scratch_types=scratch, compiler_params=options
+        ),
         # `plgpu.kernel` cannot be interpreted under `vmap`.
-        default=pl.pallas_call(smo_steps, results, interpret=True),
+        cpu=pl.pallas_call(smo_steps, results, scratch_shapes=scratch, interpret=True),
     )
     return beta[:size], steps[0]
+
+
+def smo_steps(matrix_ref: Any, *refs: Any) -> None:
+    """The kernel. After the matrix come the fields of a `Block`, the results and the scratch."""
+    n_inputs = len(Block._fields)
+    block = Block(*(ref[0] if ref.shape == (1,) else ref for ref in refs[:n_inputs]))
+    beta_ref, steps_ref, *scratch = refs[n_inputs:]
+
+    def share(*vectors: Array) -> tuple[Array, ...]:
+        # Threads cannot race: Mosaic puts a barrier before and after the store of a whole vector.
+        # It puts none around the store of one entry, so no step makes one.
+        for ref, vector in zip(scratch, vectors, strict=False):
+            ref[...] = vector
+        return tuple(scratch[: len(vectors)])
+
+    argmax = functools.partial(packed_argmax, jnp.max)
+    lanes = Lanes(lambda ref, place: ref[place], MASKED.put, argmax, share)
+    beta_ref[...], steps_ref[0] = run_steps(lanes, lambda i: matrix_ref[i], block)

@@ -5,7 +5,7 @@ The choice of the pair is that of Fan, Chen and Lin (JMLR, 2005), which LIBSVM u
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,11 +21,17 @@ class Lanes(NamedTuple):
     get: Callable[[Array, Array], Array]
     put: Callable[[Array, Array, Array], Array]
     argmax: Callable[[Array], Array]
-    settle: Callable[[Any], Any]  # scalars, before the vectors that they came from are written
+    # Vectors that the step computed, in a form that `get` can read until the next call.
+    share: Callable[..., tuple[Array, ...]] = lambda *vectors: vectors
+    # Scalars, before the vectors that they came from are written.
+    settle: Callable[[tuple[Array, ...]], tuple[Array, ...]] = lambda scalars: scalars
 
 
 class Block(NamedTuple):
-    """A small dual without its matrix, scaled so that its KKT gap is 1."""
+    """A small dual without its matrix, scaled so that its KKT gap is 1.
+
+    In the fused kernel its vectors are references to memory, so `[...]` reads a whole one.
+    """
 
     g: Array  # in the dtype of the matrix, as is `diagonal`
     diagonal: Array
@@ -53,11 +59,9 @@ def _marks(group: Array, beta: Array, lower: Array, upper: Array) -> Array:
 
 
 def start_walk(block: Block) -> Walk:
-    zero, marks = (
-        jnp.zeros((), jnp.int32),
-        _marks(block.group, block.beta, block.lower, block.upper),
-    )
-    return Walk(block.g, block.beta, marks, zero + FIRST_GROUP, zero, zero)
+    zero, beta = jnp.zeros((), jnp.int32), block.beta[...]
+    marks = _marks(block.group[...], beta, block.lower[...], block.upper[...])
+    return Walk(block.g[...], beta, marks, zero + FIRST_GROUP, zero, zero)
 
 
 def is_walking(block: Block, walk: Walk) -> Array:
@@ -66,22 +70,25 @@ def is_walking(block: Block, walk: Walk) -> Array:
 
 def take_step(lanes: Lanes, row: Callable[[Array], Array], block: Block, walk: Walk) -> Walk:
     """Raise the worst violator i, and lower the partner j that gains the most with it."""
-    get, put, argmax, settle = lanes
+    get, put, argmax, share, settle = lanes
     g, limits = walk.g, jnp.finfo(walk.g.dtype)
     rising = jnp.where(walk.marks & walk.turn > 0, g, -jnp.inf)
     falling = jnp.where(walk.marks & 2 * walk.turn > 0, g, jnp.inf)
 
+    (shared_rising,) = share(rising)
     i = argmax(rising)
     row_i = row(i)
-    slope = get(rising, i) - falling
-    both = get(block.diagonal, i) + block.diagonal
+    slope = get(shared_rising, i) - falling
+    both = get(block.diagonal, i) + block.diagonal[...]
     curvature = both - 2 * row_i
     least = limits.eps * jnp.abs(both) + limits.tiny**0.5
     curvature = jnp.where(curvature > least, curvature, least)
-    j = argmax(jnp.where(slope > block.tolerance, slope * slope / curvature, -1))
+    gain = jnp.where(slope > block.tolerance, slope * slope / curvature, -1)
+    slope, curvature, beta = share(slope, curvature, walk.beta)
+    j = argmax(gain)
     moves = get(slope, j) > block.tolerance
 
-    beta_i, beta_j = get(walk.beta, i), get(walk.beta, j)
+    beta_i, beta_j = get(beta, i), get(beta, j)
     upper_i, lower_j = get(block.upper, i), get(block.lower, j)
     room_i, room_j = upper_i - beta_i, beta_j - lower_j
     size = (get(slope, j) / get(curvature, j)).astype(beta_i.dtype) * block.gap
@@ -115,22 +122,25 @@ def run_steps(lanes: Lanes, row: Callable[[Array], Array], block: Block) -> tupl
     return walk.beta, walk.steps
 
 
-def _packed_argmax(values: Array) -> Array:
-    """The place of a value within rounding of the largest, in one vectorised pass.
+def packed_argmax(largest: Callable[[Array], Array], values: Array) -> Array:
+    """The place of a value within rounding of the largest, in one reduction.
 
     The place is written into the low bits of each value, and the values compared as integers.
     """
-    integer: Any = jnp.int32 if values.dtype == jnp.float32 else jnp.int64
+    integer = jnp.int32 if values.dtype == jnp.float32 else jnp.int64
     bits = lax.bitcast_convert_type(values, integer)
     ordered = jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
     low_bits = 2 ** (len(values) - 1).bit_length() - 1
-    keys = ordered & ~low_bits | jnp.arange(len(values), dtype=integer)
+    best = largest(ordered & ~low_bits | jnp.arange(len(values), dtype=integer))
+    return (best & low_bits).astype(jnp.uint32)
+
+
+def _vectorised_max(keys: Array) -> Array:
     # XLA vectorises an elementwise maximum, but not a reduction.
     while len(keys) > _SIMD_WIDTH:
         ways = next(k for k in (8, 4, 2, 3, 5, 7) if len(keys) % (k * _SIMD_WIDTH) == 0)
         keys = functools.reduce(lax.max, lax.split(keys, [len(keys) // ways] * ways))
-    best = keys.max()
-    return (best & low_bits).astype(jnp.uint32)
+    return keys.max()
 
 
 def _through_one_buffer(scalars: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -150,7 +160,7 @@ def _get(values: Array, place: Array) -> Array:
 INDEXED = Lanes(
     get=_get,
     put=lambda values, place, value: lax.dynamic_update_index_in_dim(values, value, place, 0),
-    argmax=_packed_argmax,
+    argmax=functools.partial(packed_argmax, _vectorised_max),
     settle=_through_one_buffer,
 )
 
@@ -166,7 +176,6 @@ MASKED = Lanes(
     ),
     put=lambda values, place, value: jnp.where(_places(values) == place, value, values),
     argmax=lambda values: jnp.where(values == values.max(), _places(values), 0).max(),
-    settle=lambda scalars: scalars,
 )
 
 

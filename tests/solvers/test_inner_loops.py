@@ -4,14 +4,16 @@ import functools
 from types import SimpleNamespace
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 import reference
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxsvm as js
-from jaxsvm._solvers.fused import is_card_too_old, solve_fused
+from jaxsvm._solvers.fused import solve_fused, unsupported_device
 from jaxsvm._solvers.portable import solve_portable
-from jaxsvm._solvers.steps import FIRST_GROUP, SECOND_GROUP, Block
+from jaxsvm._solvers.steps import FIRST_GROUP, SECOND_GROUP, Block, solve_plain
 
 N, GROUPS = 64, np.array([FIRST_GROUP, SECOND_GROUP], np.int32)
 LOOPS = {"fused": jax.jit(solve_fused), "portable": jax.jit(solve_portable)}
@@ -19,7 +21,7 @@ LOOPS = {"fused": jax.jit(solve_fused), "portable": jax.jit(solve_portable)}
 
 @pytest.fixture(params=LOOPS)
 def loop(request):
-    if request.param == "fused" and is_card_too_old():
+    if request.param == "fused" and unsupported_device():
         pytest.skip("the fused kernel needs a Hopper card")
     return request.param
 
@@ -63,12 +65,6 @@ def test_a_fit_stops_at_max_iter(loop, max_iter):
 def test_an_unknown_inner_loop_is_refused():
     with pytest.raises(ValueError, match="inner_loop must be one of.*portable.*'cuda'"):
         js.SMO(inner_loop="cuda")
-
-
-def test_the_fused_kernel_refuses_an_old_card(monkeypatch):
-    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability="7.5")])
-    with pytest.raises(ValueError, match="Hopper.*portable"):
-        solve_fused(*random_block(0, "rbf", 1.0))
 
 
 MATRICES = {
@@ -144,3 +140,91 @@ def test_each_member_of_a_batch_is_solved_as_if_alone(x64, loop):
         alone, steps_alone = LOOPS[loop](*member)
         assert steps == steps_alone
         np.testing.assert_allclose(beta, alone, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_interpreted_kernel_takes_the_plain_loops_steps(x64, on_cpu, dtype):
+    for seed in range(5):
+        matrix, block = random_block(seed, "rbf", 3.0, max_steps=30)
+        narrow = ("g", "diagonal", "tolerance")
+        block = block._replace(**{name: getattr(block, name).astype(dtype) for name in narrow})
+        fused, plain = (
+            solve(matrix.astype(dtype), block) for solve in (LOOPS["fused"], jax.jit(solve_plain))
+        )
+        assert fused[1] == plain[1] == 30
+        np.testing.assert_allclose(fused[0], plain[0], atol=1e4 * np.finfo(dtype).eps)
+
+
+def compiling_for(name, platform="gpu"):
+    device = AbstractDevice(device_kind=name, num_cores=None, platform=platform)
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def test_a_fused_step_has_two_reductions_and_stores_only_whole_vectors(x64):
+    """scripts/gpu_ptx.py counts the same in the PTX. Threads would race to store one entry."""
+    with compiling_for("NVIDIA H100 80GB HBM3"):
+        program = jax.make_jaxpr(solve_fused)(*random_block(0, "rbf", 1.0))
+    loops = [each for each in equations(program.jaxpr) if each.primitive.name == "while"]
+    assert len(loops) == 2  # the kernel for a card, and the one that a CPU interprets
+    for loop in loops:
+        step = list(equations(loop.params["body_jaxpr"]))
+        names = [each.primitive.name for each in step]
+        assert sum(name.startswith(("reduce", "arg", "cum", "dot")) for name in names) == 2
+        stored = [each.outvars[0].aval.shape for each in step if each.primitive.name == "swap"]
+        assert stored == 4 * [(128,)]
+
+
+def card(name, capability):
+    return SimpleNamespace(platform="gpu", device_kind=name, compute_capability=capability)
+
+
+@pytest.mark.parametrize(
+    ("device", "is_supported"),
+    [
+        (card("Tesla T4", "7.5"), False),
+        (card("NVIDIA L4", "8.9"), False),
+        (card("AMD Instinct MI300X", "gfx942"), False),
+        (SimpleNamespace(platform="tpu", device_kind="TPU v5 lite"), False),
+        (card("NVIDIA H200", "9.0"), True),
+        (card("NVIDIA RTX PRO 6000", "12.0"), True),
+    ],
+    ids=lambda value: getattr(value, "device_kind", None),
+)
+def test_the_chosen_device_is_judged_and_not_the_first(device, is_supported, monkeypatch):
+    verdict = None if is_supported else device.device_kind
+    first = card("another card", "7.0" if is_supported else "9.0")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [device])
+    assert unsupported_device() == verdict
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [first, device])
+    with compiling_for(device.device_kind, device.platform):
+        assert unsupported_device() == verdict
+    monkeypatch.setattr(jax, "default_device", SimpleNamespace(value=device))
+    assert unsupported_device() == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "platform"), [("Tesla T4", "gpu"), ("AMD Instinct MI300X", "gpu"), ("TPU v4", "tpu")]
+)
+def test_a_fused_fit_names_the_device_that_cannot_run_it(name, platform):
+    X, y, _ = data(0)
+    with (
+        compiling_for(name, platform),
+        pytest.raises(ValueError, match=f"Hopper.*{name}.*portable"),
+    ):
+        js.fit_svc(js.RBF(), X, y, solver=js.SMO(inner_loop="fused"))
+
+
+@pytest.mark.parametrize("platform", ["rocm", "tpu"])
+def test_only_a_cpu_interprets_the_kernel(x64, platform):
+    """Even when tracing could not see the device, as in an export."""
+    with jax.default_device("cpu"):
+        traced = jax.jit(solve_fused).trace(*random_block(0, "rbf", 1.0))
+    with pytest.raises((ValueError, NotImplementedError), match=platform):
+        traced.lower(lowering_platforms=(platform,))
