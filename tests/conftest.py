@@ -9,8 +9,20 @@ import tempfile
 import jax
 import pytest
 
+from jaxsvm._runtime import device
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-profile", action="store_true", help="take a GPU's sizes and routes on the CPU"
+    )
+
 
 def pytest_configure(config):
+    # The first process would otherwise take 75% of a card. Subprocesses inherit this.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if config.getoption("--gpu-profile"):
+        device._CPU = device._GPU  # unlike JAX's contexts, this holds in every thread
     # A background job starts with SIGINT ignored, and Python then never raises KeyboardInterrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -52,7 +64,7 @@ def compilations():
 @pytest.fixture
 def on_cpu():
     """Skip a test of what only a CPU does."""
-    if jax.default_backend() != "cpu":
+    if not device.current_device().is_cpu:
         pytest.skip("Only a CPU takes this route.")
 
 
