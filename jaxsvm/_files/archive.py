@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from jaxsvm._fit.multiclass import check_class_count
+
 Fields = dict[str, Any]
 
 FORMAT, VERSION = "jaxsvm", 1
@@ -74,3 +76,10 @@ def read_archive(file: BinaryIO) -> tuple[dict[str, Any], Callable[[str], np.nda
 def require(is_sound: Any, field: str) -> None:
     if not is_sound:
         raise ValueError(f"{field} does not fit the rest of the model")
+
+
+def refuse_too_many_classes(n_classes: int) -> None:
+    try:
+        check_class_count(n_classes)
+    except ValueError as error:
+        raise Refusal(error) from None

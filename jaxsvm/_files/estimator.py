@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm._files.archive import Fields, require
+from jaxsvm._files.archive import Fields, refuse_too_many_classes, require
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._sklearn.base import BaseSVM
@@ -71,6 +71,7 @@ def build_estimator(fields: Fields) -> BaseSVM:
     require(isinstance(kernel, Kernel), "kernel")
     require(all(isinstance(size, int) and 0 < size < 2**31 for size in shape), "n_features")
     n_groups = len(fields["classes"]) if is_classifier(estimator) else 1
+    refuse_too_many_classes(n_groups)
     require(counts.shape == (n_groups,) and counts.min() >= 0, "n_support")
     require(support.shape == (counts.sum(),), "support")
     require(np.all((support >= 0) & (support < shape[0])), "support")

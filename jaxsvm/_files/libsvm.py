@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from jaxsvm._files.archive import SIGNATURE, Fields, Refusal, require
+from jaxsvm._files.archive import SIGNATURE, Fields, Refusal, refuse_too_many_classes, require
 from jaxsvm._files.atomic import AnyPath, replacing
 from jaxsvm._files.data import move_columns, parse_rows
 from jaxsvm._files.estimator import ESTIMATORS, build_estimator, estimator_fields
@@ -161,6 +161,8 @@ def _fields(header: dict[str, list[str]], lines: list[str], first_number: int) -
     k, size = (numbers(key, int, 1).item() for key in ("nr_class", "total_sv"))
     if k == 1:
         raise Refusal("the model was trained on one class. Train on two or more, or with -s 2.")
+    require(len(header["rho"]) == k * (k - 1) // 2, "rho")
+    refuse_too_many_classes(k)
     intercept = 0 - numbers("rho", float, k * (k - 1) // 2)
     coef, vectors = _support(lines, k, size, first_number)
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse as sp
 
-from jaxsvm._files.archive import Fields, require
+from jaxsvm._files.archive import Fields, refuse_too_many_classes, require
 from jaxsvm._fit.formulations import FORMULATIONS
 from jaxsvm._fit.model import Model
 from jaxsvm._fit.training import Info
@@ -85,6 +85,7 @@ def build_model(fields: Fields) -> Model:
 
     classes = None
     if n_classes:
+        refuse_too_many_classes(n_classes)
         require(fields["support_classes"].max(initial=0) < n_classes, "support_classes")
         classes = np.zeros((*batch, n_rows), np.int32)
         classes[..., support] = np.maximum(fields["support_classes"], 0)

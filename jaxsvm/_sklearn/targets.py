@@ -8,6 +8,7 @@ from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from jaxsvm._fit.multiclass import check_class_count
 from jaxsvm._sklearn import decisions
 from jaxsvm._sklearn.base import BaseSVM
 from jaxsvm._sklearn.drafts import Targets
@@ -45,6 +46,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         y = self._check_targets(X, y)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
+        check_class_count(len(self.classes_))
         if len(self.classes_) < 2:
             raise ValueError("y has only one class. A classifier needs rows of at least two.")
         self.class_weight_ = self._class_weights(labels, sample_weight)
