@@ -119,7 +119,7 @@ class BaseSVM(HasDevices):
         """
         dual_coef = np.array(as_array(dual_coef), np.float64, order="C", ndmin=2)
         if sp.issparse(support_vectors):
-            as_arrays = get_config()["sparse_interface"] == "sparray"
+            as_arrays = get_config().get("sparse_interface") == "sparray"  # an old one has none
             csr = sp.csr_array if as_arrays else sp.csr_matrix
             support_vectors = csr(support_vectors)
             coef, dual_coef = dual_coef, csr(np.ones_like(dual_coef))

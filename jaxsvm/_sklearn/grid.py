@@ -2,9 +2,8 @@
 
 import itertools
 import numbers
-import tempfile
 import time
-import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +12,25 @@ from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import indexable
 
+from jaxsvm._fit.multiclass import check_class_count
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.pool import Devices
+from jaxsvm._sklearn import grid_fallback
 from jaxsvm._sklearn.drafts import check_weights
-from jaxsvm._sklearn.grid_fallback import Watcher
 from jaxsvm._sklearn.grid_hosts import Hosts
 from jaxsvm._sklearn.grid_plan import Candidate, make_candidates
 from jaxsvm._sklearn.grid_results import Ledger
 from jaxsvm._sklearn.grid_run import cross_validate, refit
 from jaxsvm._sklearn.grid_scores import Scoring
-from jaxsvm._sklearn.grid_sharing import callbacks_of, can_share, is_plain_search
-from jaxsvm._sklearn.grid_tables import Inputs, Split, last_name
+from jaxsvm._sklearn.grid_sharing import can_share, is_plain_search
+from jaxsvm._sklearn.grid_tables import Inputs, Split, last_name, last_step
 from jaxsvm._sklearn.kernels import count_items
 from jaxsvm._sklearn.parameters import HasDevices, check_parameters
 from jaxsvm._sklearn.progress import ProgressBar
+from jaxsvm._sklearn.targets import BaseClassifier
+
+# scikit-learn's search gives `sample_weight` to the scorers from version 1.7 on.
+WEIGHS_SCORES = hasattr(model_selection.GridSearchCV, "_check_scorers_accept_sample_weight")
 
 
 class GridSearchCV(model_selection.GridSearchCV, HasDevices):
@@ -106,6 +110,7 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
         steps take parameters as `step__name`. Metadata routing, if enabled, replaces these routes.
         """
         self._check_arguments()
+        self._check_targets(y)
         metadata = {"groups": groups, "sample_weight": sample_weight}
         metadata = params | {name: value for name, value in metadata.items() if value is not None}
         if type(self) is not GridSearchCV or not is_plain_search(self):
@@ -127,7 +132,7 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
     def _fit_together(
         self, candidates: dict[int, Candidate], inputs: Inputs, splits: list[Split], ledger: Ledger
     ) -> Self:
-        scoring = Scoring(self.estimator, self.scoring, inputs.weight is not None)
+        scoring = Scoring(self.estimator, self.scoring, WEIGHS_SCORES and inputs.weight is not None)
         metric = self._deciding_metric(list(scoring.scorers)) if scoring.has_names else "score"
         hosts = Hosts(self.devices or next(iter(candidates.values())).svm.devices)
         share = hosts.share_of(list(candidates.values()))
@@ -157,19 +162,22 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
 
     def _fit_separately(self, X: Any, y: Any, cv: Any, metadata: dict[str, Any]) -> Self:
         """scikit-learn's search, on this very object since the user's callbacks receive it."""
-        before, callbacks = self.__dict__, callbacks_of(self)
+        before = self.__dict__
         self.__dict__ = self._unfitted() | {"cv": cv}
         try:
-            with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-                self.set_callbacks(*callbacks, Watcher(folder))
-                super().fit(X, y, **metadata)
+            super().fit(X, y, **metadata)
             if self.refit:
                 _check_choice(self.cv_results_["status"], self.best_index_)
         except BaseException:
             self.__dict__ = before
             raise
         self.cv = before["cv"]
-        return self.set_callbacks(*callbacks)
+        return self
+
+    def _run_search(self, evaluate: Callable[..., object], *, callback_ctx: object = None) -> None:
+        context = {} if callback_ctx is None else {"callback_ctx": callback_ctx}
+        with grid_fallback.watching(evaluate) as watched:
+            super()._run_search(watched, **context)
 
     def _get_routed_params_for_fit(self, params: dict[str, Any]) -> Any:
         """Send `sample_weight` to a pipeline's last step, where scikit-learn would refuse it."""
@@ -182,7 +190,7 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
 
     def _format_results(self, candidates: Any, n_splits: int, out: Any, *more: Any) -> Any:
         results = super()._format_results(candidates, n_splits, out, *more)
-        callbacks_of(self)[-1].judge(results, [fit["fit_error"] for fit in out], n_splits)
+        grid_fallback.judge(results, [fit["fit_error"] for fit in out], n_splits)
         return results
 
     def _unfitted(self) -> dict[str, Any]:
@@ -194,6 +202,14 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
             raise ValueError(f"error_score must be a number or 'raise'; got {self.error_score!r}.")
         if not (isinstance(self.refit, bool | np.bool_ | str) or callable(self.refit)):
             raise ValueError(f"refit must be a bool, a metric or a callable; got {self.refit!r}.")
+
+    def _check_targets(self, y: Any) -> None:
+        """Refuse at once what every candidate would."""
+        name = self.estimator.steps[-1][0] if isinstance(self.estimator, Pipeline) else None
+        grid = model_selection.ParameterGrid(self.param_grid)
+        svms = [params.get(name, last_step(self.estimator)) for params in grid]
+        if y is not None and all(isinstance(svm, BaseClassifier) for svm in svms):
+            check_class_count(len(set(np.ravel(y).tolist())))
 
     def _split(self, X: Any, y: Any, groups: Any) -> list[Split]:
         splitter = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))

@@ -1,64 +1,94 @@
 """Add the `status` and `message` columns to a search that scikit-learn runs."""
 
+import contextlib
+import itertools
 import re
+import tempfile
 import threading
 import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsvm._qp.status import Status
 from jaxsvm._sklearn import grid_results
 
+Parameters = dict[str, Any]
+
 _ENDINGS = {status.message: status for status in (Status.MAX_ITER, Status.PRECISION_LIMIT)}
 
 
-class Watcher:
-    """A scikit-learn callback that notes the fits in which an SVM, however wrapped, fell short.
+class _Watched(Parameters):
+    """A candidate that notes the fits in which an SVM, however wrapped, fell short.
 
-    The notes are files, since a fit may run in another process.
+    The note is a file, since a fit may run in another process.
     """
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+    def __init__(self, parameters: Parameters, note: Path) -> None:
+        super().__init__(parameters)
+        self.note = note
 
-    def on_fit_task_begin(self, estimator: Any, context: Any) -> None:
-        if context.task_name != "candidate-split-evaluation":
-            return
-        show, thread = warnings.showwarning, threading.get_ident()
-
-        def note(message: Any, *details: Any) -> None:
-            if str(message) in _ENDINGS and threading.get_ident() == thread:
-                (self._folder / str(context.task_id)).write_text(_ENDINGS[str(message)].name)
-            else:
-                show(message, *details)
-
-        # scikit-learn undoes both changes when the fit has been scored.
+    def __sklearn_clone__(self) -> Parameters:
+        """Each fit starts with this, in its own thread. Only scikit-learn 1.9 has callbacks."""
+        noter = warnings.showwarning
+        if not (isinstance(noter, _Noter) and noter.folder == self.note.parent):
+            noter = warnings.showwarning = _Noter(self.note.parent, noter)
+        noter.notes[threading.get_ident()] = self.note
         warnings.filterwarnings("always", "|".join(map(re.escape, _ENDINGS)), ConvergenceWarning)
-        warnings.showwarning = note  # type: ignore[assignment]
+        return clone(dict(self), safe=False)
 
-    def _ignore(self, estimator: Any, context: Any) -> None:
-        pass
 
-    setup = teardown = on_fit_task_end = _ignore
+class _Noter:
+    """Takes the place of `warnings.showwarning` while the folder of a search's notes exists."""
 
-    def judge(self, results: dict[str, Any], tracebacks: list[str | None], n_splits: int) -> None:
-        """Add the columns, and rank the candidates with a fault last."""
-        errors = {divmod(i, n_splits): _error_in(text) for i, text in enumerate(tracebacks) if text}
-        unconverged = {
-            divmod(int(path.name), n_splits): Status[path.read_text()]
-            for path in self._folder.iterdir()
-        }
-        status, message = grid_results.verdicts(len(results["params"]), errors, unconverged)
-        results.update(status=status, message=message)
-        if unconverged:
-            grid_results.require_a_sound_candidate(status, message)
-            grid_results.warn_of_unconverged(status, message)
-        for name in results if "converged" in status else ():
-            if name.startswith("rank_"):
-                mean = results[name.replace("rank_", "mean_", 1)]
-                results[name] = grid_results.ranks(mean, status == "converged")
+    def __init__(self, folder: Path, show: Callable[..., None]) -> None:
+        # A worker process of scikit-learn 1.6 keeps that of an earlier search.
+        is_stale = isinstance(show, _Noter) and not show.folder.exists()
+        self.show: Callable[..., None] = vars(show)["show"] if is_stale else show
+        self.folder: Path = folder
+        self.notes: dict[int, Path] = {}  # by thread
+
+    def __call__(self, message: Warning | str, *details: object, **named: object) -> None:
+        note = self.notes.get(threading.get_ident())
+        if str(message) in _ENDINGS and note and self.folder.exists():
+            with note.open("a") as file:
+                print(_ENDINGS[str(message)].name, file=file)
+        else:
+            self.show(message, *details, **named)
+
+
+@contextlib.contextmanager
+def watching(evaluate: Callable[..., object]) -> Iterator[Callable[..., object]]:
+    """scikit-learn's `evaluate_candidates`, with candidates that `judge` can read."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        notes = (Path(folder, str(number)) for number in itertools.count())
+
+        def watched(candidates: Iterable[Parameters], *more: object, **named: object) -> object:
+            return evaluate(map(_Watched, candidates, notes), *more, **named)
+
+        yield watched
+
+
+def judge(results: dict[str, Any], tracebacks: list[str | None], n_splits: int) -> None:
+    """Add the columns, and rank the candidates with a fault last."""
+    errors = {divmod(i, n_splits): _error_in(text) for i, text in enumerate(tracebacks) if text}
+    unconverged = {
+        (number, 0): Status[min(candidate.note.read_text().split())]
+        for number, candidate in enumerate(results["params"])
+        if isinstance(candidate, _Watched) and candidate.note.exists()
+    }
+    status, message = grid_results.verdicts(len(results["params"]), errors, unconverged)
+    results.update(params=list(map(dict, results["params"])), status=status, message=message)
+    if unconverged:
+        grid_results.require_a_sound_candidate(status, message)
+        grid_results.warn_of_unconverged(status, message)
+    for name in results if "converged" in status else ():
+        if name.startswith("rank_"):
+            mean = results[name.replace("rank_", "mean_", 1)]
+            results[name] = grid_results.ranks(mean, status == "converged")
 
 
 def _error_in(traceback: str) -> str:

@@ -49,7 +49,8 @@ class Scoring:
             try:
                 if is_classifier(known.svm) and given in (None, "accuracy"):
                     # scikit-learn's checks of the labels would take as long as a small fit.
-                    scores[name] = np.average(known.predict() == np.ravel(y), weights=weight)
+                    is_right = known.predict() == np.ravel(y)
+                    scores[name] = np.average(is_right, weights=weights.get("sample_weight"))
                 else:
                     scorer = _R2 if given is None else scorer
                     scores[name] = float(scorer(known, None, y, **weights))

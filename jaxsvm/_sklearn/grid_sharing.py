@@ -25,7 +25,7 @@ def is_plain_search(search: Any) -> bool:
     scorers = search.scoring.values() if isinstance(search.scoring, dict) else [search.scoring]
     return (
         not get_config()["enable_metadata_routing"]
-        and not callbacks_of(search)
+        and not _callbacks_of(search)
         # Any other callable needs a whole fitted model, and a fold has only decision values.
         and all(type(scorer) is METRIC_SCORER or not callable(scorer) for scorer in scorers)
     )
@@ -55,7 +55,7 @@ def can_share(models: list[Any], inputs: Inputs, splits: list[Split]) -> bool:
         return False
 
 
-def callbacks_of(estimator: Any) -> list[Any]:
+def _callbacks_of(estimator: Any) -> list[Any]:
     return getattr(estimator, "_skl_callbacks", [])  # scikit-learn has no public way to read them
 
 
@@ -64,7 +64,7 @@ def _is_plain_model(model: Any, inputs: Inputs) -> bool:
     if type(model) is Pipeline and model.steps:
         if model.memory is not None or model.transform_input is not None:
             return False
-        if any(map(callbacks_of, [model, *model.get_params().values()])):
+        if any(map(_callbacks_of, [model, *model.get_params().values()])):
             return False
         steps = [f"{name}__" for name, _ in model.steps[:-1]]
     elif isinstance(model, Pipeline):

@@ -2,6 +2,8 @@
 
 import jax
 import numpy as np
+import pytest
+import sklearn
 from sklearn import model_selection, svm
 from sklearn.metrics import hinge_loss, make_scorer
 
@@ -16,6 +18,8 @@ WEIGHT = _rng.integers(1, 4, size=60).astype(float)
 TOL = 1e-6
 # Unlike accuracy, it shows any change in the decision values.
 HINGE = make_scorer(hinge_loss, response_method="decision_function", greater_is_better=False)
+SKLEARN = tuple(map(int, sklearn.__version__.split(".")[:2]))
+weighs_scores = pytest.mark.skipif(SKLEARN < (1, 7), reason="this scikit-learn weighs no scores")
 
 
 def ours_and_theirs(make, grid, y=LABELS, X=X, fit=None, **options):

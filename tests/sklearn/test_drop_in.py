@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import config_context, datasets, svm
+from sklearn import config_context, datasets, get_config, svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -79,6 +79,7 @@ def test_linear_weights(X, y, form):
     assert_allclose(ours.decision_function(X), expected.squeeze(), atol=1e-10)
 
 
+@pytest.mark.skipif("sparse_interface" not in get_config(), reason="scikit-learn is too old")
 def test_sparse_attributes_follow_the_configured_interface():
     with config_context(sparse_interface="sparray"):
         assert_same_attributes(*both("SVC", sp.coo_matrix(CANCER[0][:N]), CANCER[1][:N]))

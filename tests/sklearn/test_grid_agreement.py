@@ -11,6 +11,7 @@ from grid_cases import (
     CLASSES,
     HINGE,
     LABELS,
+    SKLEARN,
     TARGET,
     TOL,
     WEIGHT,
@@ -160,7 +161,7 @@ def test_pipeline_with_frames_and_step_parameters():
 
     def make(library):
         # Its fit_transform differs from its transform.
-        encoder = TargetEncoder(cv=KFold(3))
+        encoder = TargetEncoder(cv=KFold(3)) if SKLEARN >= (1, 9) else TargetEncoder(shuffle=False)
         columns = make_column_transformer((encoder, ["d"]), remainder="passthrough")
         steps = columns, StandardScaler(), library.SVC(tol=TOL, gamma=0.3)
         return make_pipeline(*steps).set_output(transform="pandas")

@@ -6,7 +6,17 @@ import warnings
 
 import numpy as np
 import pytest
-from grid_cases import CLASSES, HINGE, LABELS, TARGET, TOL, WEIGHT, X, assert_same_scores
+from grid_cases import (
+    CLASSES,
+    HINGE,
+    LABELS,
+    TARGET,
+    TOL,
+    WEIGHT,
+    X,
+    assert_same_scores,
+    weighs_scores,
+)
 from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from imblearn.under_sampling import RandomUnderSampler
@@ -115,7 +125,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate(MODELS))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(MODELS)))
 def test_any_estimator_gets_scikit_learns_scores(seed, name, shared):
     shares, estimator, grid, y = MODELS[name]
     random = np.random.default_rng(seed)
@@ -330,6 +340,7 @@ def test_metadata_routing(to_scorer):
         compare(model, C, fit={"sample_weight": WEIGHT**3}, scoring=scoring)
 
 
+@weighs_scores
 def test_sample_weight_goes_to_the_last_step_and_the_scorers_either_way(shared):
     def hinge(model, X, y, sample_weight):
         return HINGE(model, X, y, sample_weight=sample_weight)
@@ -343,6 +354,7 @@ def test_sample_weight_goes_to_the_last_step_and_the_scorers_either_way(shared):
     assert_same_scores(separate, search(HINGE))
 
 
+@pytest.mark.skipif(not hasattr(Pipeline, "set_callbacks"), reason="scikit-learn is too old")
 @pytest.mark.parametrize("is_on_search", [True, False])
 def test_callbacks_are_called(is_on_search):
     recorders = Recorder(), Recorder()

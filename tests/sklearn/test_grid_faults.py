@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from grid_cases import LABELS, WEIGHT, X
+from grid_cases import LABELS, WEIGHT, X, weighs_scores
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
 from sklearn.metrics import make_scorer
@@ -113,6 +113,7 @@ def test_error_score_raise_keeps_the_earlier_fit():
         (lambda model, X, y: 0, "does not support sample_weight"),
     ],
 )
+@weighs_scores
 def test_a_scorer_without_weights_is_pointed_out(scoring, message):
     with pytest.warns(UserWarning, match=message):
         search({}, scoring=scoring, refit=False).fit(X, LABELS, sample_weight=WEIGHT)

@@ -15,9 +15,7 @@ def expected_failures(estimator):
     return dict.fromkeys(checks, "its weights make nu=0.5 infeasible")
 
 
-@estimator_checks.parametrize_with_checks(
-    ESTIMATORS, expected_failed_checks=expected_failures, xfail_strict=True
-)
+@estimator_checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
 def test_check_estimator(estimator, check):
     if check.func.__name__ in EQUIVALENCE:  # it compares to seven digits
         estimator = clone(estimator).set_params(tol=1e-11)
