@@ -69,6 +69,13 @@ def on_cpu():
 
 
 @pytest.fixture
+def not_simulated(pytestconfig):
+    """Skip, under --gpu-profile alone, a test that takes a CPU minutes by a GPU's routes."""
+    if pytestconfig.getoption("--gpu-profile"):
+        pytest.skip("A CPU is too slow at a GPU's steps.")
+
+
+@pytest.fixture
 def run_script(tmp_path):
     """Run Python code in a new process, and return what it prints. A hang fails the test."""
 

@@ -20,7 +20,7 @@ def assert_solved(name, kernel, X, y, **parameters):
     reference.assert_optimal(name, kernel, X, y, model.exact_coef, **parameters)
 
 
-def test_iris_with_a_huge_polynomial():
+def test_iris_with_a_huge_polynomial(not_simulated):
     X, species = load_iris(return_X_y=True)
     kernel, y = js.Polynomial(4000, 0, 7), np.where(species == 1, 1, -1)
     with pytest.raises(ValueError, match="scale.*above 1e30 with JAX's 64-bit flag off"):
@@ -158,7 +158,7 @@ def test_a_negative_feature_is_named(kernel):
 
 
 @EACH_SOLVER
-def test_the_same_fit_twice_is_bit_identical(solver):
+def test_the_same_fit_twice_is_bit_identical(solver, on_cpu):
     rows, labels = X[::2].repeat(2, axis=0), y[::2].repeat(2)
     first, second = (js.fit_svc(KERNEL, rows, labels, solver=solver()) for _ in range(2))
     np.testing.assert_array_equal(*(reference.float64(m.exact_coef) for m in (first, second)))

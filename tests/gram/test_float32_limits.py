@@ -48,6 +48,6 @@ def test_sparse_queries_to_a_small_model_are_made_dense_within_the_budget():
     assert peak < 100 * 2**20
 
 
-def test_a_mirrored_matrix_repeats_bit_for_bit(x64):
+def test_a_mirrored_matrix_repeats_bit_for_bit(x64, on_cpu):
     X = np.random.default_rng(0).normal(size=(560, 3000))
     assert len({np.asarray(js.gram(js.RBF(1 / 3000), X)).tobytes() for _ in range(4)}) == 1

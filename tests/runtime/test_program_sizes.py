@@ -9,6 +9,8 @@ from jaxsvm._gram import leaves
 from jaxsvm._gram.dense import DenseRows
 from jaxsvm._solvers import inner_loop
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 def count_operations(function, *args):
     """StableHLO operations, which depend less on the versions of XLA than its fusions do."""
@@ -17,12 +19,6 @@ def count_operations(function, *args):
 
 def held_out_loss(gamma, C, X, y, queries):
     return js.fit_svc(js.RBF(gamma), X, y, C).decision_function(queries).sum()
-
-
-@pytest.fixture(autouse=True)
-def _only_on_a_cpu():
-    if jax.default_backend() != "cpu":
-        pytest.skip("The budgets are those of a CPU's programs.")
 
 
 @pytest.mark.parametrize(
