@@ -1,11 +1,12 @@
 """Check accuracy and time fits on the default device, on both GPU paths, in under 8 minutes.
 
-    python scripts/gpu_benchmark.py [--data FOLDER] [--quick]
+    python scripts/gpu_benchmark.py [--data FOLDER] [--rows N | --quick] [--gpu-profile]
 
 Each job runs in a process of its own, which is ended if it overruns. Those that the time does not
 reach can be named with `--jobs`. scikit-learn runs meanwhile on spare cores. "Floor" is the time of
 the n × n_SV × d float32 matrix product at the device's measured rate. "Gap" is the KKT gap,
-recomputed in float64 NumPy.
+recomputed in float64 NumPy. The script fails on a wide gap or a crash, and with `--rows` or
+`--quick` on any job that does not end.
 """
 
 import argparse
@@ -46,8 +47,9 @@ QUICK = ("large", "magic-nu", "1000-fits")
 
 def job_and_data(name: str, options: argparse.Namespace) -> tuple[Job, np.ndarray, np.ndarray]:
     job = ALL[name]
-    if options.quick:
-        job = replace(job, n_rows=250, grid={k: values[::9] for k, values in job.grid.items()})
+    if options.rows:
+        grid = {key: values[::6] for key, values in job.grid.items()}
+        job = replace(job, n_rows=options.rows, grid=grid)
     X, y = generated(job.n_rows or 500_000, 54, 2) if name == "large" else load(job, options.data)
     return job, X, y
 
@@ -85,7 +87,10 @@ def measure(name: str, library: str, options: argparse.Namespace) -> Figures:
         with joblib.parallel_config("threading"):  # threads end with their process
             return timed(lambda: model.fit(X, y), compiles=False)[0]
     import jaxsvm as js
+    from jaxsvm._runtime import device
 
+    if options.gpu_profile:
+        device._CPU = device._GPU
     model = make_estimator(job, "jaxsvm", solver=js.SMO(_TOL, inner_loop=library))
     model = js.GridSearchCV(model, job.grid, cv=5) if job.grid else model
     figures = timed(lambda: model.fit(X, y))[0]
@@ -98,8 +103,14 @@ def measure(name: str, library: str, options: argparse.Namespace) -> Figures:
 def describe_device(options: argparse.Namespace) -> Figures:
     import jax
 
-    rate = matrix_rate(512 if options.quick else 8192)
-    return {"kind": jax.devices()[0].device_kind, "jax": jax.__version__, "rate": rate}
+    from jaxsvm._solvers.fused import unsupported_device
+
+    return {
+        "kind": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "rate": matrix_rate(512 if options.rows else 8192),
+        "paths": [path for path in options.paths if path != "fused" or not unsupported_device()],
+    }
 
 
 def in_process(task: list[str], seconds: float) -> Figures:
@@ -137,6 +148,10 @@ def report(options: argparse.Namespace) -> int:
         sys.exit("JAX could not use the default device.")
     print(f"{device['kind']}, jax {device['jax']}, {device['rate'] / 5e11:.3g} TFLOP/s in float32")
     print(f"Data from {options.data}" if options.data else "No --data: the data is generated")
+    if (paths := device["paths"]) != list(options.paths):
+        print("The fused path is left out: it needs an NVIDIA card, Hopper or newer.")
+    if not paths:
+        return 1
 
     def run(name: str, library: str, seconds: float) -> Figures:
         figures = in_process([name, library], min(seconds, deadline - time.monotonic()))
@@ -146,27 +161,33 @@ def report(options: argparse.Namespace) -> int:
     names = options.jobs or (QUICK if options.quick else ALL)
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
         peers = {name: pool.submit(run, name, "sklearn", _ONE_PEER) for name in names}
-        results = {name: {p: run(name, p, _ONE_JOB) for p in options.paths} for name in names}
+        results = {name: {p: run(name, p, _ONE_JOB) for p in paths} for name in names}
     for name, peer in peers.items():
         results[name]["sklearn"] = peer.result()
 
-    columns = ["Job", *options.paths, "scikit-learn", "Floor"]
+    columns = ["Job", *paths, "scikit-learn", "Floor"]
     print("", *(f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns))), sep="\n")
     for name, row in results.items():
-        products = row[options.paths[0]].get("products")
+        products = row[paths[0]].get("products")
         floor = duration(products and products / device["rate"])
         print(f"| {' | '.join([name, *map(cell, row.values()), floor])} |")
-    return any(is_wrong(figures) for row in results.values() for figures in row.values())
+    cells = [figures for row in results.values() for figures in row.values()]
+    return any(is_wrong(figures) or (options.rows and "fault" in figures) for figures in cells)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the benchmark's folder of .npz files")
     parser.add_argument("--quick", action="store_true", help="three tiny jobs, to try the script")
+    parser.add_argument("--rows", type=int, help="cut every job to so many rows, and thin its grid")
+    parser.add_argument("--gpu-profile", action="store_true", help="take a GPU's routes on a CPU")
     parser.add_argument("--paths", nargs="+", default=PATHS, choices=(*PATHS, "plain"))
     parser.add_argument("--jobs", nargs="+", choices=ALL)
     parser.add_argument("--task", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.rows = options.rows or (250 if options.quick else None)
+    # Each process would otherwise take 75% of the card, which others may be using.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if not options.task:
         sys.exit(report(options))
     is_device = options.task == ["device"]
