@@ -81,6 +81,6 @@ def _gram(
             return jnp.where(statuses.any(), jnp.nan, kernel.block(rows, columns)).astype(dtype)
 
         height = len(left) if left.is_sparse else max(64, _TILE_ELEMENTS // len(right))
-        return map_tiles(tile, rows, Tiling(height, None, True), np.zeros(len(right), dtype))
+        return map_tiles(tile, rows, Tiling(height))
 
     return forms.in_safe_form(kernel, left, right, centre, whole), statuses

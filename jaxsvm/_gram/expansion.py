@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -83,7 +84,7 @@ class Expansion:
         rank = (tile - (jnp.cumsum(n_tiles) - n_tiles)[group])[:, None] * width + jnp.arange(width)
         is_used = (rank < sizes[group, None]).ravel()
         places = take(order, ((jnp.cumsum(sizes) - sizes)[group, None] + rank).ravel() * is_used)
-        self._groups, self.count = jnp.repeat(group, width), n_tiles.sum() * width
+        self._groups, self.count = group, n_tiles.sum() * width
         return places, jnp.where(is_used[:, None], take(coef, places), 0)
 
     def _prepared(self, dtype: str) -> Prepared:
@@ -108,28 +109,19 @@ class Expansion:
     def _sums(
         self, n_queries: Scalar | None, dtype: str, kernel: Kernel, left: Prepared, right: Prepared
     ) -> Array:
-        is_differentiable = dtype == "float64"
         if self.sizes is None:
-            counts = n_queries, self.count
-            return leaves.product(kernel, left, right, self.coef, *counts, is_differentiable)
-        line = np.zeros((len(self.sizes), self.coef.shape[1]))
+            return leaves.product(kernel, left, right, self.coef, n_queries, self.count)
         if on_host(self.coef):
             return self._group_sums_on_host(dtype, kernel, left, right)
 
-        def of_rows(rows: Prepared) -> Array:
-            def add(total: Array, tile: tuple[Prepared, Array, Array]) -> Array:
-                columns, coef, groups = tile
-                values = kernel.block(rows, columns)
-                return total.at[groups[0]].add(matmul(values, coef.astype(values.dtype)))
+        def of_tile(left: Prepared, right: Prepared, coef: Array) -> Array:
+            values = kernel.block(left, right)
+            return matmul(values, coef.astype(values.dtype)).astype(float)
 
-            total = jnp.zeros((line.shape[0], len(first_rows(rows)), line.shape[1]))
-            tiling = Tiling(self._width, self.count, is_differentiable)
-            return tiles.fold_tiles(add, total, (right, self.coef, self._groups), tiling).swapaxes(
-                0, 1
-            )
-
-        tiling = Tiling(current_device().tile_rows // 2, n_queries, is_differentiable)
-        return tiles.map_tiles(of_rows, left, tiling, line).transpose(1, 2, 0)
+        rows = Tiling(current_device().tile_rows // 2, n_queries)
+        columns, groups = Tiling(self._width, self.count), (self._groups, len(self.sizes))
+        sums = tiles.sum_tiles(of_tile, left, rows, right, self.coef, columns, groups)
+        return sums.transpose(1, 2, 0)
 
     def _group_sums_on_host(
         self, dtype: str, kernel: Kernel, left: Prepared, right: Prepared
@@ -173,6 +165,7 @@ class Expansion:
         if self.sizes is None:
             return terms.sum() + _TINY
         if xp is jnp:
-            return jnp.zeros((len(self.sizes), terms.shape[1])).at[self._groups].add(terms) + _TINY
+            of_tiles = terms.reshape(len(self._groups), self._width, -1).sum(axis=1)
+            return jax.ops.segment_sum(of_tiles, self._groups, len(self.sizes)) + _TINY
         parts = np.split(terms, np.cumsum(self.sizes)[:-1])
         return np.array([part.sum(axis=0) for part in parts]) + _TINY

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxsvm._gram.tiles import slice_rows
-from jaxsvm._kernels.base import Direct, Kernel
+from jaxsvm._kernels.base import Direct, Guarded, Kernel
 from jaxsvm._kernels.rows import Prepared, Rows, map_rows, split_rows
-from jaxsvm._runtime.executors import Array, Scalar, T, branch, namespace, on_host, take
+from jaxsvm._runtime.executors import Array, Scalar, T, namespace, on_host, take
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _CENTRE_SAMPLE = 31  # rows
@@ -66,11 +66,10 @@ def in_safe_form(
         return use(Direct(kernel), left, right)
     fast_right = prepared(kernel, right, centre, "float64") if ready is None else ready
     fast_left = fast_right if left is right else prepared(kernel, left, centre, "float64")
-    return branch(
-        kernel.may_cancel(fast_left, fast_right),
-        lambda: use(Direct(kernel), left, right),
-        lambda: use(kernel, fast_left, fast_right),
-    )
+    may_cancel = kernel.may_cancel(fast_left, fast_right)
+    if not on_host(may_cancel):
+        return use(Guarded(kernel, may_cancel), (left, fast_left), (right, fast_right))
+    return use(Direct(kernel), left, right) if may_cancel else use(kernel, fast_left, fast_right)
 
 
 def error_scales(

@@ -149,7 +149,6 @@ def product(
     coef: Array,
     n_left: Scalar | None = None,
     n_right: Scalar | None = None,
-    is_differentiable: bool = False,
     staged: dict[Any, Prepared] | None = None,
 ) -> Array:
     """K(left, right) @ coef in float64, on the host or traced.
@@ -165,11 +164,9 @@ def product(
             len(rows), len(columns), n_left is not None and rows.dtype == float
         )
         height *= 4 if rows.is_sparse else 1  # each tile expands its columns again
-        by_rows, by_columns = (
-            Tiling(height, n_left, is_differentiable),
-            Tiling(width, n_right, is_differentiable),
+        return tiles.product(
+            kernel, left, right, coef, Tiling(height, n_left), Tiling(width, n_right)
         )
-        return tiles.product(kernel, left, right, coef, by_rows, by_columns)
 
     if not (len(rows) and len(columns)):
         return np.zeros(len(rows))

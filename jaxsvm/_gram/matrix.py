@@ -12,7 +12,6 @@ from jaxsvm._gram import leaves
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.forms import in_safe_form
 from jaxsvm._gram.precomputed import gather_block
-from jaxsvm._gram.tiles import Tiling, fold_tiles
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Prepared, first_rows, take_rows
 from jaxsvm._runtime import pool
@@ -156,13 +155,16 @@ class Computed(Matrix, Record):
             return self._apply(functools.partial(leaves.product, **settings), left, right)
 
         if self.shards.axes:  # the shards pass their columns round, a tile at a time
-            size = max(1, 2 * current_device().tile_columns // self.shards.count)
-            f = fold_tiles(
-                lambda total, tile: total + times(*self.shards.gather(tile), None),  # type: ignore[call-arg]
-                jnp.zeros(len(self)),
-                (self.rows_at(columns), jnp.pad(coef, (0, -len(coef) % size * (len(coef) > size)))),
-                Tiling(size, self.shards.max(count)),
-            )
+            size = min(len(coef), max(1, 2 * current_device().tile_columns // self.shards.count))
+            spare = 0, -len(coef) % size
+            lists = jnp.pad(columns, spare, "edge"), jnp.pad(coef, spare)
+
+            def add(i: Scalar, total: Array) -> Array:
+                index, own = (lax.dynamic_slice_in_dim(x, i * size, size) for x in lists)
+                right, weights = self.shards.gather((self.rows_at(index), own))
+                return total + times(right, weights, None)
+
+            f = lax.fori_loop(0, -(-self.shards.max(count) // size), add, jnp.zeros(len(self)))
         else:
             f = times(self.rows_at(columns), coef, count)
         return f if places is None else scattered(f, places, n_rows, len(self))

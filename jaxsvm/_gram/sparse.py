@@ -132,7 +132,7 @@ class SparseRows(Rows):
                 lambda v, *rest: term(v[..., None], *rest), [dense, gamma], at_zero
             ).T
 
-        return other._map_groups(against, len(self)).T
+        return other._map_groups(against).T
 
     def pairwise(self, other: Self, function: Callable[[Array, Array], Array]) -> Array:
         return self._with_dense(other, lambda x, z: x.pairwise(z, function))
@@ -140,14 +140,14 @@ class SparseRows(Rows):
     def _with_dense(self, other: Self, block: Callable[[DenseRows, DenseRows], Array]) -> Array:
         def against(rows: Self) -> Array:
             right = DenseRows(rows.as_array())
-            return self._map_groups(lambda x: block(DenseRows(x.as_array()), right), len(rows)).T
+            return self._map_groups(lambda x: block(DenseRows(x.as_array()), right)).T
 
-        return other._map_groups(against, len(self)).T
+        return other._map_groups(against).T
 
-    def _map_groups(self, function: Callable[[Self], Array], n_results: int) -> Array:
+    def _map_groups(self, function: Callable[[Self], Array]) -> Array:
         """Join a row-wise function of groups of rows that are few enough to expand."""
         size = min(64, max(1, _DENSE_ELEMENTS // self.width))
-        return map_tiles(function, self, Tiling(size), np.zeros(n_results, self.dtype))
+        return map_tiles(function, self, Tiling(size))
 
     def transposed(self) -> Array:
         """The dense (width, rows) array."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Prepared, first_rows, map_rows, split_rows
 from jaxsvm._runtime.device import current_device
-from jaxsvm._runtime.executors import Array, Scalar, T, namespace, on_host
+from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
+from jaxsvm._runtime.tile_sums import COLUMN, GROUP, ROW, Cut, sum_over_tiles
 
 _ONE_TILE = 2**20  # entries; up to here a loop would cost more to compile than it saves
 
@@ -21,91 +21,67 @@ class Tiling(NamedTuple):
 
     size: int  # of a tile
     n_needed: Scalar | None = None  # traced: tiles that start past this many rows are skipped
-    is_differentiable: bool = False  # in reverse mode, which needs a loop of fixed length
+
+    def count(self, n: int) -> Scalar:
+        return ((n if self.n_needed is None else self.n_needed) + self.size - 1) // self.size
 
 
-def fold_tiles(add: Callable[[T, Prepared], T], total: T, rows: Prepared, tiling: Tiling) -> T:
-    """Apply `add(total, tile)` for each tile. Traced, the last ends in copies of the last row."""
-    n, size = len(first_rows(rows)), tiling.size
-    if n <= size:
-        return add(total, rows)
-    if _is_on_host(rows):
-        for start in range(0, n, size):
-            total = add(total, slice_rows(rows, start, size))
-        return total
-    tiles, join, n_needed = _cut(rows, tiling)
-    if not tiling.is_differentiable:
-        return lax.fori_loop(0, n_needed, lambda i, t: add(t, join(_tile(tiles, i))), total)
-
-    @jax.checkpoint  # or reverse mode would keep every tile's kernel values
-    def step(total: T, numbered: tuple[Scalar, Any]) -> tuple[T, None]:
-        i, tile = numbered
-        return _if_below(i, n_needed, lambda: add(total, join(tile)), lambda: total), None
-
-    return lax.scan(step, total, (jnp.arange(-(-n // size)), tiles))[0]
+def map_tiles(function: Callable[[Prepared], Array], rows: Prepared, tiling: Tiling) -> Array:
+    """Join a row-wise `function` of each tile. Rows that are skipped get 0."""
+    return sum_tiles(lambda tile, *_: function(tile), rows, tiling, None, np.ones(1), Tiling(1))
 
 
-def map_tiles(
-    function: Callable[[Prepared], Array], rows: Prepared, tiling: Tiling, line: Array
+def sum_tiles(
+    function: Callable[[Prepared, Prepared, Array], Array],
+    left: Prepared,
+    rows: Tiling,
+    right: Prepared,
+    coef: Array,
+    columns: Tiling,
+    groups: tuple[Array, int] | None = None,
 ) -> Array:
-    """Join a row-wise `function` of each tile. `line` is the result for a row that is skipped."""
-    n = len(first_rows(rows))
-    if n <= tiling.size:
-        return function(rows)
-    n_tiles = -(-n // tiling.size)
-    size = -(-n // n_tiles)
-    if _is_on_host(rows):
-        return np.concatenate([function(slice_rows(rows, i, size)) for i in range(0, n, size)])
-    tiles, join, n_needed = _cut(rows, tiling._replace(size=size))
+    """For each row, the sum over the tiles of columns of `function(left, right, coef)`.
 
-    def fill(i: Scalar, results: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(results, function(join(_tile(tiles, i))), i, 0)
+    The function works row by row, and is linear in `coef`. Traced, `groups` may give each tile of
+    columns one of that many groups, whose sums are then kept apart along the second axis.
+    """
+    n, m = len(first_rows(left)), len(coef)
+    height, width = -(-n // max(1, -(-n // rows.size))), min(m, columns.size)
+    if height == n and width == m and groups is None:
+        return function(left, right, coef)
+    if on_host(first_rows(left).entries):
+        parts = [slice_rows((right, coef), j, width) for j in range(0, m, width)]
+        tiles = (slice_rows(left, i, height) for i in range(0, n, height))
+        return np.concatenate([sum(function(tile, *part) for part in parts) for tile in tiles])
 
-    @jax.checkpoint
-    def result(numbered: tuple[Scalar, Any]) -> Array:
-        i, tile = numbered
-        skipped = jnp.broadcast_to(line, (size, *line.shape))
-        return _if_below(i, n_needed, lambda: function(join(tile)), lambda: skipped)
+    (of_left, join_left), (of_right, join_right) = split_rows(left), split_rows(right)
+    tree: Any
+    arrays, tree = jax.tree.flatten((of_left, of_right, coef))
+    cuts = [Cut((ROW,), (height,))] * len(jax.tree.leaves(of_left))
+    cuts += [Cut((COLUMN,), (width,))] * (len(arrays) - len(cuts))
 
-    if tiling.is_differentiable:
-        results = lax.map(result, (jnp.arange(-(-n // size)), tiles))
-    else:
-        start = jnp.broadcast_to(line, (-(-n // size), size, *line.shape))
-        results = lax.fori_loop(0, n_needed, fill, start)
-    return results.reshape(-1, *line.shape)[:n]
+    def of_tile(row: Scalar, column: Scalar, *tiles: Array) -> Array:
+        own_left, own_right, own_coef = tree.unflatten(tiles)
+        sums = function(join_left(own_left), join_right(own_right), _new(own_coef, column, m))
+        return _new(sums if groups is None else sums[:, None], row, n)
+
+    counts = rows._replace(size=height).count(n), columns._replace(size=width).count(m)
+    if groups is None:
+        return sum_over_tiles(of_tile, arrays, cuts, Cut((ROW,), (height,)), [n], counts)
+    result = Cut((ROW, GROUP), (height, 1))
+    return sum_over_tiles(of_tile, arrays, cuts, result, [n, groups[1]], counts, groups[0])
+
+
+def _new(tile: Array, number: Scalar, n: int) -> Array:
+    """The tile, with 0 where the last of a list of `n` overlaps the one before it."""
+    if not (overlap := -n % len(tile)):
+        return tile
+    is_new = (number < n // len(tile)) | (jnp.arange(len(tile)) >= overlap)
+    return jnp.where(is_new, tile.T, 0).T
 
 
 def slice_rows(rows: Prepared, start: int, size: int) -> Prepared:
     return map_rows(lambda x: x[start : start + size], rows)
-
-
-def _is_on_host(rows: Prepared) -> bool:
-    return on_host(first_rows(rows).entries)
-
-
-def _cut(rows: Prepared, tiling: Tiling) -> tuple[Any, Callable[[Any], Prepared], Scalar]:
-    """The tiles along a first axis, the function that makes rows of one, and how many matter."""
-    arrays, join = split_rows(rows)
-    n_tiles = -(-len(first_rows(rows)) // tiling.size)
-
-    def cut(x: Array) -> Array:
-        spare = jnp.broadcast_to(x[-1:], (n_tiles * tiling.size - len(x), *x.shape[1:]))
-        return jnp.concatenate([x, spare]).reshape(n_tiles, tiling.size, *x.shape[1:])
-
-    n_needed = (
-        n_tiles if tiling.n_needed is None else (tiling.n_needed + tiling.size - 1) // tiling.size
-    )
-    return jax.tree.map(cut, arrays), join, n_needed
-
-
-def _tile(tiles: Any, i: Scalar) -> Any:
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False), tiles
-    )
-
-
-def _if_below(i: Scalar, limit: Scalar, compute: Callable[[], T], skip: Callable[[], T]) -> T:
-    return compute() if on_host(limit) else lax.cond(i < limit, compute, skip)
 
 
 def tile_shape(n_left: int, n_right: int, is_selection: bool) -> tuple[int, int]:
@@ -126,16 +102,11 @@ def product(
 ) -> Array:
     """K(left, right) @ coef in float64."""
     xp = namespace(coef, first_rows(left).entries)
-    if xp is jnp and len(coef) > columns.size:
-        coef = jnp.pad(coef, (0, -len(coef) % columns.size))
 
-    def of_rows(tile: Prepared) -> Array:
-        def add(total: Array, weighted: tuple[Prepared, Array]) -> Array:
-            values = kernel.block(tile, weighted[0])
-            weights = weighted[1].astype(values.dtype)
-            # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
-            return total + (values @ weights if xp is np else jnp.sum(values * weights, axis=1))
+    def of_tile(left: Prepared, right: Prepared, coef: Array) -> Array:
+        values = kernel.block(left, right)
+        weights = coef.astype(values.dtype)
+        # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
+        return (values @ weights if xp is np else jnp.sum(values * weights, axis=1)).astype(float)
 
-        return fold_tiles(add, xp.zeros(len(first_rows(tile))), (right, coef), columns)
-
-    return map_tiles(of_rows, left, rows, np.zeros(()))
+    return sum_tiles(of_tile, left, rows, right, coef, columns)

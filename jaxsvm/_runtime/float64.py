@@ -21,11 +21,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsvm._runtime import pool
+from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge
 from jaxsvm._runtime.device import current_device, map_members
 from jaxsvm._runtime.programs import make_room_to_compile, program, require_xla
 from jaxsvm._runtime.record import Record, is_traced
-
-Values = list[Any]
 
 
 class Pair(Record):
@@ -133,11 +132,6 @@ def _narrow(tree: Any) -> Any:
     return jax.tree.map(narrow, tree)
 
 
-def _merge(values: Sequence[Any], mask: Sequence[bool], chosen: Sequence[Any]) -> Values:
-    replacements = iter(chosen)
-    return [next(replacements) if m else value for value, m in zip(values, mask, strict=True)]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Call:
     function: Callable[..., Any]
@@ -147,47 +141,6 @@ class _Call:
 
     def __call__(self, values: Values) -> Any:
         return self.function(*self.tree.unflatten(values), **dict(self.static))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tangent:
-    """Maps the values, then the tangents of the `moving` ones, to the tangents of float results."""
-
-    program: "Program"
-    moving: tuple[bool, ...]
-    on_host = False
-
-    def __call__(self, values: Values) -> Values:
-        values, tangents = values[: len(self.moving)], values[len(self.moving) :]
-
-        def floats(*moved: Array) -> Values:
-            results = jax.tree.leaves(self.program(_merge(values, self.moving, moved)))
-            return list(filter(_is_float, results))
-
-        return jax.jvp(floats, list(itertools.compress(values, self.moving)), tangents)[1]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Transpose:
-    """Maps the known values, then the `used` results' cotangents, to the others' cotangents."""
-
-    program: "Program"
-    unknown: tuple[Any, ...]  # the type of each linear value, None for a known one
-    used: tuple[bool, ...]
-    on_host = False
-
-    def __call__(self, values: Values) -> Values:
-        known = [kind is None for kind in self.unknown]
-        given = _merge(self.unknown, known, values)
-
-        def used(*linear: Array) -> Values:
-            results = self.program(_merge(given, [not k for k in known], linear))
-            return list(itertools.compress(jax.tree.leaves(results), self.used))
-
-        zeros = widened([ad.zeros_like_aval(kind) for kind in self.unknown if kind is not None])
-        results, pull_back = jax.vjp(used, *zeros)
-        cotangents = zip(values[sum(known) :], results, strict=True)
-        return list(pull_back([c.astype(result.dtype) for c, result in cotangents]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +155,7 @@ class _Batched:
 
     def __call__(self, values: Values) -> Any:
         def run(member: Values) -> Any:
-            return self.program(_merge(values, self.mapped, member))
+            return self.program(merge(values, self.mapped, member))
 
         members = list(itertools.compress(values, self.mapped))
         if isinstance(members[0], Array):
@@ -211,7 +164,7 @@ class _Batched:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
-Program = _Call | _Tangent | _Transpose | _Batched
+Program = _Call | Tangent | Transpose | _Batched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -336,8 +289,8 @@ def _jvp(flat: Values, flat_tangents: Values, *, boundary: _Boundary) -> tuple[V
     whole = jax.tree.leaves(_result_tree(boundary, flat).unflatten(results), is_leaf=_is_pair)
     floats = list(filter(_is_float, whole))
     known = {"kinds": list(itertools.compress(kinds, is_float)), "tree": jax.tree.structure(floats)}
-    changes = _bind(boundary.around(_Tangent(boundary.program, moving), **known), values + moved)
-    return results, _merge(list(map(ad.Zero, kinds)), is_float, jax.tree.leaves(changes))
+    changes = _bind(boundary.around(Tangent(boundary.program, moving), **known), values + moved)
+    return results, merge(list(map(ad.Zero, kinds)), is_float, jax.tree.leaves(changes))
 
 
 def _transpose(flat_cotangents: Values, *flat: Any, boundary: _Boundary) -> Values:
@@ -353,10 +306,10 @@ def _transpose(flat_cotangents: Values, *flat: Any, boundary: _Boundary) -> Valu
     )
     known = [value for value, is_linear in zip(values, linear, strict=True) if not is_linear]
     given = [_instantiate(cotangent) for cotangent in itertools.compress(cotangents, used)]
-    pulled = _bind(boundary.around(_Transpose(boundary.program, unknown, used)), known + given)
+    pulled = _bind(boundary.around(Transpose(boundary.program, unknown, used)), known + given)
     return [
         part.astype(x.aval.dtype) if ad.is_undefined_primal(x) else None
-        for value, result in zip(values, _merge(values, linear, pulled), strict=True)
+        for value, result in zip(values, merge(values, linear, pulled), strict=True)
         for x, part in zip(_parts(value), _parts(result), strict=False)
     ]
 
