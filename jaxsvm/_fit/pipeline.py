@@ -144,6 +144,8 @@ def _jobs(
     given, solver, paths, n_alike = group
     with pool.float64_mode(device):
         is_cpu = current_device().is_cpu
+        if not sharding.axes:
+            solver.compile_ahead()
         rows = in_fastest_form(given.kernel, given.rows, solver.megabytes, is_cpu)
     training = given.replace(rows=rows)
     n_rows, half = len(training.y), solver.megabytes / 2

@@ -167,3 +167,11 @@ def map_in_order(function: Callable[..., T], items: Sequence[Any], n_threads: in
     jobs = (functools.partial(job, k) for k in range(len(items)))
     collections.deque(run(jobs, max(1, min(n_threads, len(items)))), maxlen=0)
     return [results[k] for k in range(len(items))]
+
+
+def start(job: Callable[[], object]) -> Future[object]:
+    """Run one job in `float64_mode` beside the caller."""
+    device, executor = jax.default_device.value, ThreadPoolExecutor(1, "jaxsvm")
+    future = executor.submit(float64_mode(device)(job))
+    executor.shutdown(wait=False)
+    return future

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +10,16 @@ import numpy as np
 from jax import lax
 
 from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import SMALLEST_KERNEL_LOOP, as_one_kernel, current_device, round_up
 from jaxsvm._runtime.executors import Array, Scalar, diagonal, on_host
-from jaxsvm._runtime.programs import program
+from jaxsvm._runtime.programs import has_lost_xla, program
 from jaxsvm._runtime.resize import aligned_empty
 from jaxsvm._solvers.portable import solve_portable
 from jaxsvm._solvers.steps import FIRST_GROUP, SECOND_GROUP, Block, solve_plain
 
 INNER_LOOPS = ("auto", "plain", "portable", "fused")
+_compiling: dict[str, Future[object]] = {}
 
 
 def solve_block(
@@ -44,10 +47,20 @@ def solve_block(
     return result[:n], result[-1]
 
 
+def compile_ahead(name: str) -> None:
+    """Nearly every fit needs the float32 leaf, so it compiles while the kernel's leaves do."""
+    if name not in _compiling and pool.count_threads() > 1 and current_device().is_cpu:
+        size = current_device().host_working_set
+        blank = np.zeros((size, size), "float32"), np.zeros((6, size))
+        _compiling[name] = pool.start(functools.partial(_leaf, name, *blank))
+
+
 def _solve_on_host(
     name: str, lines: Sequence[Any], settings: Sequence[Any], values: Array
 ) -> tuple[Array, Scalar]:
     (n, *batch), size = lines[0].shape, current_device().host_working_set
+    if name in _compiling and not (_compiling[name].done() or has_lost_xla()):
+        _compiling[name].exception()  # which waits; the call below would raise it again
     tables = np.zeros((len(lines) + 1, size, *batch))
     for k, line in enumerate(lines):
         tables[k, :n] = line

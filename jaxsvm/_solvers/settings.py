@@ -8,7 +8,7 @@ from jaxsvm._runtime.device import default_megabytes
 from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.record import Record, is_traced
 from jaxsvm._solvers import gradient, smo
-from jaxsvm._solvers.inner_loop import INNER_LOOPS
+from jaxsvm._solvers.inner_loop import INNER_LOOPS, compile_ahead
 from jaxsvm._solvers.working_set import Goal, Move, Part
 
 
@@ -38,6 +38,9 @@ class Solver(Record):
 
     def step_limit(self, n_variables: int) -> Scalar:
         return max(2e7, 2e3 * n_variables) if self.max_iter is None else self.max_iter
+
+    def compile_ahead(self) -> None:
+        """Start to compile what the host will need, whatever the problem."""
 
     def wants_matrix(self, entry_cost: float, n_problems: float) -> bool:
         """Whether the whole float32 Gram matrix is worth storing for that many fits of its size."""
@@ -77,6 +80,9 @@ class SMO(Solver):
         super().__post_init__()
         if self.inner_loop not in INNER_LOOPS:
             raise ValueError(f"inner_loop must be one of {INNER_LOOPS}; got {self.inner_loop!r}.")
+
+    def compile_ahead(self) -> None:
+        compile_ahead(self.inner_loop)
 
     def wants_matrix(self, entry_cost: float, n_problems: float) -> bool:
         # A fit computes about as many entries as the matrix has, and storing one costs 1 ns.
