@@ -1,13 +1,16 @@
-"""Compile fit, predict, grad and vmap for an H100, with no GPU, and count launches and host waits.
+"""Compile fits for a card that this machine need not have, and report what the programs take.
 
-Needs `pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc`, at the version of jax. The
-shapes are a9a's. With `--data`, a9a is also fitted on the CPU at a GPU's sizes, and the rounds and
-steps of that fit are multiplied by the compiled counts.
+Needs `pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc`, at the version of jax.
+
+By default it counts launches and host waits on an H100, at a9a's shapes. With `--data`, a9a is also
+fitted on the CPU at a GPU's sizes, and that fit's rounds and steps multiply the compiled counts.
+`--memory` gives the memory of large jobs instead, at the default budget of a T4 and of an H100.
 """
 
 import argparse
 import collections
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,29 +19,13 @@ from unittest import mock
 import jax
 import numpy as np
 from benchmark_jobs import JOBS, load
-from jax.experimental import topologies
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from gpu_cards import H100
+from gpu_memory import JOBS as MEMORY_JOBS
+from gpu_memory import print_memory
 
 import jaxsvm as js
 from jaxsvm._solvers import newton, portable, smo
 
-H100 = f"""
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info {{ major: 9 }}
-gpu_device_info {{
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: {48 << 10} shared_memory_per_block_optin: {227 << 10}
-  shared_memory_per_core: {228 << 10}
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-  memory_bandwidth: 3350000000000 l2_cache_size: {50 << 20} device_memory_size: {79 << 30}
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  driver_version: "13.0.0" runtime_version: "13.0.0"
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
-}}
-"""
 JOB, SHAPE = JOBS["a9a"], (32_561, 123)
 KERNEL = js.RBF(JOB.params["gamma"])
 STEPS_PER_PASS = {"plain": 1, "portable": portable.CHUNK * portable.WORTH}  # of the inner loop
@@ -150,21 +137,10 @@ class Program:
         }
 
 
-def h100() -> Mesh:
-    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    return Mesh(np.array(topology.devices), ("gpu",))
-
-
 def compile_for_h100(function: Callable[..., Any], *shapes: Any) -> Program:
-    mesh = h100()
-    whole = NamedSharding(mesh, PartitionSpec())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), shapes)
-    marked = mock.patch.object(
-        newton, "newton_round", jax.named_scope(_NEWTON)(newton.newton_round)
-    )
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), marked:
-        lowered = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
-        return Program(lowered.compile().as_text())
+    marked = jax.named_scope(_NEWTON)(newton.newton_round)
+    with mock.patch.object(newton, "newton_round", marked):
+        return Program(H100.compile(function, *shapes).as_text())
 
 
 def transformations(solver: js.SMO) -> dict[str, Callable[..., Any]]:
@@ -184,8 +160,7 @@ def transformations(solver: js.SMO) -> dict[str, Callable[..., Any]]:
 def count_rounds(solver: js.SMO, folder: Path) -> collections.Counter[str]:
     X, y = load(JOB, folder)
     events.clear()
-    as_gpu = AbstractMesh((), (), abstract_device=h100().abstract_mesh.abstract_device)
-    with jax.sharding.use_abstract_mesh(as_gpu):
+    with H100.as_target():
         model = js.fit_svc(KERNEL, X, np.where(y == y.max(), 1, -1), solver=solver)
     jax.effects_barrier()
     assert model.info.converged
@@ -197,8 +172,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder that holds a9a.npz")
     parser.add_argument("--loops", nargs="+", default=["portable", "fused"], help="or plain")
     parser.add_argument("--only", nargs="+", default=["fit", "predict", "grad", "vmap"])
+    parser.add_argument("--memory", nargs="*", choices=MEMORY_JOBS, help="these jobs, or all")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
+    if options.memory is not None:
+        sys.exit(print_memory(options.memory or list(MEMORY_JOBS)))
     X, y = (jax.ShapeDtypeStruct(shape, "float32") for shape in (SHAPE, SHAPE[:1]))
 
     print(f"jax {jax.__version__}, compiled for an H100 and not run: [launches, host waits]")

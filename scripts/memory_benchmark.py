@@ -111,7 +111,9 @@ def main() -> None:
     options = parser.parse_args()
     print("| Job |", *(f"Added, at {scale}× the rows |" for scale in options.scales))
     print("|", *["--- |"] * (1 + len(options.scales)))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         for name in options.jobs:
             cells = [pool.submit(measure, name, scale).result() for scale in options.scales]
             print(f"| {' | '.join([str(JOBS[name].__doc__), *cells])} |", flush=True)

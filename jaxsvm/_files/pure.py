@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from jaxsvm._files.archive import Fields, refuse_too_many_classes, require
 from jaxsvm._fit.formulations import FORMULATIONS
 from jaxsvm._fit.model import Model
+from jaxsvm._fit.shared_rows import SharedRows, unwrapped
 from jaxsvm._fit.training import Info
 from jaxsvm._gram.sparse import SparseRows
 from jaxsvm._kernels.base import Kernel
@@ -53,13 +54,14 @@ def _groups(model: Any) -> np.ndarray:
 
 def _vectors(model: Any, support: np.ndarray) -> Any:
     """The support's rows: once, if all members of a batch have the same."""
-    is_sparse = isinstance(model.rows, SparseRows)
-    rows = model.rows if is_sparse else model.rows[..., support, :]
-    first = jax.tree.map(lambda x: x[(0,) * len(model.batch_shape)], rows)
+    rows, batch = unwrapped(model.rows), model.batch_shape
+    is_sparse = isinstance(rows, SparseRows)
+    rows = rows if is_sparse else rows[..., support, :]
+    first = jax.tree.map(lambda x: x[(0,) * len(batch)], rows)
     is_shared = jax.tree.all(jax.tree.map(lambda x, one: np.all(x == one), rows, first))
     if not is_sparse:
-        _check_size((*model.exact_coef.shape[-1:], *model.batch_shape, model.n_features))
-        return first if is_shared else rows
+        _check_size((*(() if is_shared else batch), model.exact_coef.shape[-1], model.n_features))
+        return first if is_shared else np.broadcast_to(rows, (*batch, *rows.shape[-2:]))
     if not is_shared:
         raise ValueError("This batch's members have different sparse rows. Save each on its own.")
     return first.take(support).scipy
@@ -93,6 +95,7 @@ def build_model(fields: Fields) -> Model:
     settings = fields["kernel"], FORMULATIONS[fields["formulation"]](**fields["parameters"])
     kernel, formulation = jax.device_put(settings) if batch else settings
     rows, coef, intercept, classes = jax.device_put(jax.tree.map(carry, arrays))
+    rows = SharedRows(rows) if batch and rows is not None else rows
     info = Info(*jax.device_put([fields[name] for name in _INFO]))
     return Model(kernel, formulation, rows, coef, intercept, classes, info, width, n_classes)
 
@@ -103,6 +106,7 @@ def _rows(fields: Fields, batch: tuple[int, ...], n_rows: int) -> Any:
     if isinstance(fields["kernel"], Precomputed):
         return None
     require(vectors.shape[-2:] == (len(support), width), "support_vectors")
+    batch = batch if vectors.ndim > 2 else (1,) * len(batch)
     if sp.issparse(vectors):
         starts = vectors.indptr[np.searchsorted(support, np.arange(n_rows + 1))]
         spread = sp.csr_array((vectors.data, vectors.indices, starts), shape=(n_rows, width))

@@ -15,6 +15,7 @@ from jaxsvm._qp.status import Status
 from jaxsvm._runtime.device import bucket, current_device, default_megabytes
 from jaxsvm._runtime.executors import Array, Scalar, namespace
 from jaxsvm._runtime.float64 import in_float64, is_staging
+from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.record import is_traced, may_be_differentiated
 from jaxsvm._runtime.resize import resized
 from jaxsvm._runtime.shards import RowSharding
@@ -47,7 +48,10 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     if (may_be_differentiated((kernel, sides)) or not on_host) and not (is_staging() or is_sharded):
         counts = np.array([len(left), len(right)], np.int32)
         sides = left.padded(bucket(len(left)), 0), right.padded(bucket(len(right)), 0)
-    values, statuses = in_float64(_gram, kernel, *sides, counts, on_host=on_host, dtype=dtype)
+    n_lanes = count_lanes(default_megabytes(), forms.bytes_of_block(len(left), right))
+    values, statuses = in_float64(
+        _gram, kernel, *sides, counts, on_host=on_host, n_lanes=n_lanes, dtype=dtype
+    )
     if not is_traced(statuses):
         for status, rows, name in zip(statuses.tolist(), (left, right), "XZ", strict=True):
             if status:

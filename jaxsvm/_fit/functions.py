@@ -17,6 +17,7 @@ from jaxsvm._fit.arguments import gather_training
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.model import Model
 from jaxsvm._fit.multiclass import check_class_count
+from jaxsvm._fit.shared_rows import SharedRows
 from jaxsvm._fit.transformed import train
 from jaxsvm._gram import inputs
 from jaxsvm._qp.status import Status, is_failure
@@ -189,6 +190,9 @@ def fit(
     # Copies, so that the model outlives changes to the caller's NumPy arrays.
     stored, classes = jax.tree.map(_on_device, (stored, classes))
     kernel, formulation = jax.tree.map(_copied, (training.kernel, training.formulation))
+    # A start decides too, so that a loop within `vmap` carries models of one structure.
+    is_member = hasattr(info.status, "batch_dim") or isinstance(init and init.rows, SharedRows)
+    stored = SharedRows(stored) if is_member and stored is not None else stored
     return Model(
         kernel, formulation, stored, coef, intercept, classes, info, rows.shape[1], n_classes
     )

@@ -1,5 +1,7 @@
 """The fitted model."""
 
+import collections
+import math
 from typing import Any
 
 import jax
@@ -10,8 +12,9 @@ from jax import lax
 from jaxsvm._fit import faults
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.prediction import Predictor, labels_of
+from jaxsvm._fit.shared_rows import SharedRows, unwrapped
 from jaxsvm._fit.training import Info
-from jaxsvm._gram import inputs
+from jaxsvm._gram import forms, inputs
 from jaxsvm._gram.dense import DenseRows
 from jaxsvm._gram.precomputed import PrecomputedRows
 from jaxsvm._gram.sparse import SparseRows
@@ -21,6 +24,7 @@ from jaxsvm._qp.status import NO_FAULT, Status
 from jaxsvm._runtime.device import bucket, current_device, default_megabytes
 from jaxsvm._runtime.executors import Array, Scalar, choose, namespace
 from jaxsvm._runtime.float64 import Pair, in_float64, is_staging, rounded
+from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.record import Record, describe, is_traced, may_be_differentiated
 from jaxsvm._runtime.resize import resized
 from jaxsvm._runtime.shards import RowSharding
@@ -41,7 +45,7 @@ class Model(Record):
 
     kernel: Kernel
     formulation: Formulation
-    rows: Array | Pair | SparseRows | None  # the training rows, unless the kernel is precomputed
+    rows: Array | Pair | SparseRows | SharedRows | None  # None if the kernel is precomputed
     exact_coef: Array | Pair  # float64, or a `Pair` while JAX's 64-bit flag is off
     exact_intercept: Array | Pair
     row_classes: Array | None  # each training row's class, if the model is one-versus-one
@@ -84,7 +88,13 @@ class Model(Record):
         if not is_traced(member):  # JAX clamps an index that is out of range, where NumPy raises
             np.empty(self.batch_shape, bool)[member]
         index, rank = member if isinstance(member, tuple) else (member,), len(self.batch_shape)
-        return jax.tree.map(lambda x: x[(*index, *[slice(None)] * (x.ndim - rank))], self)
+
+        def select(x: Any) -> Any:
+            if isinstance(x, SharedRows):
+                return x.of_members(self.batch_shape, member)
+            return x[(*index, *[slice(None)] * (x.ndim - rank))]
+
+        return jax.tree.map(select, self, is_leaf=lambda x: isinstance(x, SharedRows))
 
     def decision_function(self, Z: Any) -> Array:
         """f(z) for each row of Z."""
@@ -104,26 +114,69 @@ class Model(Record):
 
     def evaluate(self, queries: Rows, as_labels: bool) -> tuple[Array, Array]:
         """Decision values or predictions for checked rows, and the status of those rows."""
-        if self.batch_shape:
+        if not self.batch_shape:
+            return self._evaluate_rows(queries, as_labels)
+        if (sets := self._alike_members(queries)) is None:
             return jax.vmap(lambda model: model.evaluate(queries, as_labels))(self)
+        parts = [model._evaluate_rows(queries, as_labels) for _, model in sets]
+        values = np.concatenate([np.asarray(values).swapaxes(0, 1) for values, _ in parts])
+        values = values[np.argsort(np.concatenate([numbers for numbers, _ in sets]))]
+        status = np.max([status for _, status in parts])
+        return jax.device_put((values.reshape(*self.batch_shape, *values.shape[1:]), status))
+
+    def _alike_members(self, queries: Rows) -> list[tuple[list[int], "Model"]] | None:
+        """The sets of members that can share kernel values, each as one model with stacked `coef`.
+
+        None if no two can, or if that cannot be seen.
+        """
+        rank, size = len(self.batch_shape), math.prod(self.batch_shape)
+        if is_traced((self, queries)) or is_staging():
+            return None
+        if any(math.prod(x.shape[:rank]) > 1 for x in jax.tree.leaves(self.rows)):
+            return None
+        if any(len(getattr(x, "devices", set)()) > 1 for x in jax.tree.leaves((self, queries))):
+            return None
+        flat = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[rank:]), self)
+        sets = collections.defaultdict(list)
+        for k in range(size):
+            own = jax.tree.leaves((flat.kernel, flat.row_classes))
+            sets[b"".join(x[k].tobytes() for x in own)].append(k)
+
+        def stacked(numbers: list[int]) -> Model:
+            def select(tree: Any, index: Any) -> Any:
+                return jax.tree.map(lambda x: x[index], tree)
+
+            return select(flat.replace(rows=None), numbers[0]).replace(
+                rows=select(flat.rows, 0),
+                exact_coef=select(flat.exact_coef, numbers),
+                exact_intercept=select(flat.exact_intercept, numbers),
+            )
+
+        return [(each, stacked(each)) for each in sets.values()] if len(sets) < size else None
+
+    def _evaluate_rows(self, queries: Rows, as_labels: bool) -> tuple[Array, Array]:
         sharding = RowSharding.of(self.exact_coef, -1), RowSharding.of(queries, 0)
         n, n_queries, is_sharded = self.coef.shape[-1], len(queries), any(s.axes for s in sharding)
         if self.kernel.is_precomputed:
             rows: Rows = PrecomputedRows(None, np.arange(n, dtype=np.int32), n)  # type: ignore[arg-type]
         else:
-            rows = self.rows if isinstance(self.rows, SparseRows) else DenseRows(self.rows)  # type: ignore[arg-type]
+            stored = unwrapped(self.rows)
+            rows = stored if isinstance(stored, SparseRows) else DenseRows(stored)
         coef, classes, on_host = self.exact_coef, self.row_classes, current_device().is_cpu
         is_compiled = may_be_differentiated((self, queries)) or not on_host
         if is_padded := is_compiled and not is_sharded and not is_staging():
             size = bucket(n)
             rows, queries = rows.padded(size, size), queries.padded(bucket(n_queries), size)
             coef, classes = resized((coef, classes), size, axis=-1)
+        size_of_member = forms.bytes_of_block(n_queries, rounded(rows))
+        size_of_member += 32 * n_queries * (self.n_classes or 1) ** 2
         results, status = in_float64(
             _evaluate,
             (self.kernel, rows, coef, self.exact_intercept, classes),
             queries,
             np.int32(n_queries) if is_padded else None,
             on_host=on_host and not is_sharded,
+            n_lanes=count_lanes(default_megabytes(), size_of_member),
             n_classes=self.n_classes,
             as_labels=as_labels and not self.formulation.is_regressor,
             sharding=sharding,
@@ -181,7 +234,7 @@ def _evaluate(
             else:
                 found = values(queries)
             found = found + choose(status == NO_FAULT, 0.0, np.nan)
-            overflows.append(~xp.isfinite(found).all() & xp.isfinite(arrays[3]).all())
+            overflows.append((~xp.isfinite(found) & xp.isfinite(arrays[3])).any())
             return labels_of(found, n_classes) if as_labels else found
 
         results = predictor.in_parts(results_for, queries) if xp is np else results_for(queries)

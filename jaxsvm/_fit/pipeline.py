@@ -23,7 +23,7 @@ from jaxsvm._gram.inputs import in_fastest_form
 from jaxsvm._qp.solution import Solution
 from jaxsvm._qp.status import NO_FAULT, is_failure
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.device import bucket, current_device
+from jaxsvm._runtime.device import bucket, current_device, own_share
 from jaxsvm._runtime.pool import Devices
 from jaxsvm._runtime.shards import UNSHARDED, RowSharding
 from jaxsvm._solvers.lanes import Problem
@@ -143,12 +143,12 @@ def _jobs(
     """Half of the budget is for stored Gram matrices, and half is shared by the running tracks."""
     given, solver, paths, n_alike = group
     with pool.float64_mode(device):
-        is_cpu = current_device().is_cpu
+        is_cpu, budget = current_device().is_cpu, own_share(solver.megabytes)
         if not sharding.axes:
             solver.compile_ahead()
-        rows = in_fastest_form(given.kernel, given.rows, solver.megabytes, is_cpu)
+        rows = in_fastest_form(given.kernel, given.rows, budget, is_cpu)
     training = given.replace(rows=rows)
-    n_rows, half = len(training.y), solver.megabytes / 2
+    n_rows, half = len(training.y), budget / 2
     k = training.n_classes or 2
     shares = [np.count_nonzero(path.weight) / n_rows for path in paths]
     n_fits = sum(
@@ -195,12 +195,7 @@ def _jobs(
             continue
         sizes = run.tasks.sizes()
         numbers = np.argsort(-sizes, kind="stable")
-        if (
-            source.n_lanes == 1
-            and not sharding.axes
-            and training.n_classes
-            and solver.takes_batches
-        ):
+        if source.takes_batches and training.n_classes and solver.takes_batches:
             is_small = sizes[numbers] <= 2 * _BATCHED_CLASS
             numbers, small = numbers[~is_small], numbers[is_small]
             for batch in _batches(small, sizes, min(_BATCH_ENTRIES, megabytes * 2**16)):
@@ -208,7 +203,9 @@ def _jobs(
         for number in numbers:
             key = int(sizes[number]).bit_length()
             waiting.setdefault(key, []).append(_Track(run, number))
-            if len(waiting[key]) == source.n_lanes:
+            with pool.on_device(device):
+                n_lanes = source.count_lanes(min(2**key, n_rows))
+            if len(waiting[key]) == n_lanes:
                 yield from [functools.partial(solve, waiting.pop(key)), *[None] * is_alone]
     for tracks in waiting.values():
         yield from [functools.partial(solve, tracks), *[None] * is_alone]

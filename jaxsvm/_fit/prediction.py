@@ -10,16 +10,20 @@ from jaxsvm._gram.tiles import slice_rows
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.device import default_megabytes
+from jaxsvm._runtime.device import default_megabytes, own_share
 from jaxsvm._runtime.executors import Array, Scalar, namespace
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _MOST_QUERIES, _MOST_ELEMENTS = 16384, 2**23  # in one part of the queries
-_THREADED_ENTRIES, _FEW_QUERIES = 2**22, 32
+_THREADED_ENTRIES, _FEW_QUERIES, _FEW_SUMS = 2**22, 32, 2**17
 
 
 class Predictor:
-    """Values are (queries,), or (queries, pairs) if there are `n_classes`."""
+    """Values are (queries,), or (queries, pairs) if there are `n_classes`.
+
+    Models that differ only in `coef` and `intercept` may be stacked, to share the kernel's values.
+    They then take the second axis of the values.
+    """
 
     def __init__(
         self,
@@ -31,11 +35,20 @@ class Predictor:
         n_classes: int | None = None,
         shards: Shards = UNSHARDED,
     ) -> None:
-        is_support = (abs(coef) > 0).any(axis=0) if n_classes else abs(coef) > 0
-        self._expansion = Expansion(kernel, rows, coef.T, is_support, row_classes, n_classes or 1)
         self._intercept, self._n_classes, self._shards = intercept, n_classes, shards
+        self._n_models = len(coef) if coef.ndim > (2 if n_classes else 1) else 0
+        is_support = abs(coef) > 0
+        if coef.ndim > 1:
+            coef = coef.reshape(-1, coef.shape[-1])
+            is_support = is_support.reshape(coef.shape).any(axis=0)
+            row_classes = np.zeros(len(rows), np.int32) if row_classes is None else row_classes
+        self._expansion = Expansion(kernel, rows, coef.T, is_support, row_classes, n_classes or 1)
 
     def _joined(self, sums: Array) -> Array:
+        if self._n_models and self._n_classes:
+            sums = sums.reshape(self._n_classes, self._n_models, -1, sums.shape[-1]).swapaxes(1, 2)
+        elif self._n_models:
+            return sums[0].T
         return multiclass.pair_values(sums).T if self._n_classes else sums
 
     def values(self, queries: Rows) -> Array:
@@ -48,7 +61,7 @@ class Predictor:
         Many queries are done in float32, and again in float64 if the error could change the label.
         """
         queries = self._expansion.rows.in_own_form(queries)
-        rough = None if self._shards.axes else self._expansion.roughly(queries)
+        rough = None if self._shards.axes or self._n_models else self._expansion.roughly(queries)
         if rough is None:
             return self.values(queries)
         (sums, of_queries, of_sums), xp = rough, namespace(rough[0])
@@ -76,9 +89,10 @@ class Predictor:
     ) -> Array:
         """Join a function of a few queries at a time, within a budget. This is for the host."""
         n, k = len(queries), self._n_classes or 1
-        if n <= _FEW_QUERIES and n * k * k <= _MOST_ELEMENTS:
+        n_sums = k * k * max(1, self._n_models)
+        if n <= _FEW_QUERIES and n * n_sums <= _FEW_SUMS:
             return function(queries)
-        megabytes = megabytes or default_megabytes()
+        megabytes = own_share(megabytes or default_megabytes())
         # Votes and sparse products are NumPy's work. Other kernel sums use every core as it is.
         is_threaded = (k > 1 or self._expansion.rows.is_sparse) and n * len(
             self._expansion.rows
@@ -87,7 +101,7 @@ class Predictor:
         # Queries take the form of the support vectors, of which some columns or all are dense.
         own = self._expansion.rows
         width = own.entries.shape[-1] * (own.entries.ndim - 1) if own.is_sparse else own.shape[1]
-        per_query = 4 * k * k + 3 * max(width, 0 if queries.is_sparse else queries.shape[1])
+        per_query = 4 * n_sums + 3 * max(width, 0 if queries.is_sparse else queries.shape[1])
         room = min(_MOST_ELEMENTS, megabytes * 2**17 / n_threads) // per_query
         size = int(np.clip(room, 1, 1024 if is_threaded else _MOST_QUERIES))
         size = size if size < 512 else size // 512 * 512
@@ -100,5 +114,5 @@ def labels_of(values: Array, n_classes: int | None) -> Array:
     xp = namespace(values)
     if not n_classes:
         return xp.where(xp.isnan(values), np.nan, xp.where(values > 0, 1.0, -1.0))
-    winner = xp.argmax(multiclass.count_votes(values, n_classes), axis=1)
-    return xp.where(xp.isnan(values).any(axis=1), -1, winner)
+    winner = xp.argmax(multiclass.count_votes(values, n_classes), axis=-1)
+    return xp.where(xp.isnan(values).any(axis=-1), -1, winner)

@@ -20,6 +20,7 @@ from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import bucket, round_up
 from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.float64 import widened
+from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.programs import program
 from jaxsvm._runtime.shards import RowSharding, Shards
 from jaxsvm._solvers import lanes, phases
@@ -30,7 +31,6 @@ from jaxsvm._solvers.settings import Solver
 
 Report = Callable[[State], None] | None
 _MOST_ROWS_OF_WHOLE = 3000  # up to here, batches read their blocks from the whole matrix
-_LANE_MEGABYTES = 128  # the least that a problem in a compiled program is given
 
 
 def matrix_megabytes(kernel: Kernel, rows: Rows, solver: Solver, n_problems: float) -> float:
@@ -48,7 +48,7 @@ def matrix_megabytes(kernel: Kernel, rows: Rows, solver: Solver, n_problems: flo
 class HostSource:
     """NumPy keeps the books of one problem, or a batch of small ones, around compiled leaves."""
 
-    n_lanes = 1
+    takes_batches = True
 
     def __init__(
         self, kernel: Kernel, rows: Rows, used: np.ndarray, store: bool, compiled_size: int = 0
@@ -62,6 +62,9 @@ class HostSource:
         if self.fault == NO_FAULT:
             self._gram = Gram.create(kernel, rows, used, store)
             self.scales = faults.safe_scales(self._gram)
+
+    def count_lanes(self, n_rows: int) -> int:
+        return 1
 
     def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
         """A function for a run of problems on the same rows. It keeps their kernel values."""
@@ -117,7 +120,12 @@ class HostSource:
 
 
 class CompiledSource:
-    """The rows stay on the devices, where whole rounds of many problems run side by side."""
+    """The rows stay on the devices, where whole rounds of many problems run side by side.
+
+    The lanes share half of the budget. The other half is for float64 work, which takes turns.
+    """
+
+    takes_batches = False
 
     def __init__(
         self,
@@ -129,9 +137,8 @@ class CompiledSource:
         megabytes: float,
     ) -> None:
         n, self._sharding = len(used), sharding
-        self.n_lanes = (
-            1 if sharding.axes else 2 ** int(np.log2(np.clip(megabytes / _LANE_MEGABYTES, 1, 64)))
-        )
+        self._rows, self._is_stored, self._megabytes = rows, store, megabytes / 2
+        self._shapes: list[tuple[int, int]] = []
         self._size = n if RowSharding.of(rows, 0).axes else round_up(bucket(n), sharding.count)
         rows, used = sharding.place(
             (rows.padded(self._size, self._size), np.pad(used, (0, self._size - n)))
@@ -140,16 +147,16 @@ class CompiledSource:
         fault, scales = lanes.fetch(sharding, (fault, faults.safe_scales(self._gram)))
         self.fault, self.scales = fault[0], None if scales is None else scales.ravel()[:n]
 
-    def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
-        def solve(problems: list[Problem]) -> list[State]:
-            share = solver.replace(
-                cache_size=solver.megabytes / 2 ** (len(problems) - 1).bit_length()
-            )
-            return lanes.solve_in_lanes(
-                self._sharding, self._gram, self._size, problems, share, report
-            )
+    def count_lanes(self, n_rows: int) -> int:
+        """For problems of at most that many rows."""
+        size = lanes.bytes_of_lane(bucket(n_rows), self._rows, self._is_stored)
+        return 1 if self._sharding.axes else count_lanes(self._megabytes, size)
 
-        return solve
+    def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
+        solver = solver.replace(cache_size=self._megabytes)
+        return lambda problems: lanes.solve_in_lanes(
+            self._sharding, self._gram, self._size, problems, solver, report, self._shapes
+        )
 
 
 def _open_rows(sharding: RowSharding, store: bool, kernel: Kernel, rows: Rows, used: Array) -> Any:

@@ -13,22 +13,21 @@ from jax import lax
 from jaxsvm._fit import faults, pipeline
 from jaxsvm._fit.sources import matrix_megabytes, open_traced
 from jaxsvm._fit.training import Task, Tasks, Trained, Training, conclude, finish
-from jaxsvm._qp.derivative import with_derivative
+from jaxsvm._qp.derivative import bytes_of_derivative, with_derivative
 from jaxsvm._qp.free_system import largest_system
 from jaxsvm._qp.solution import Solution
 from jaxsvm._qp.status import Status
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.device import bucket, current_device
+from jaxsvm._runtime.device import bucket, current_device, own_share
 from jaxsvm._runtime.executors import Array, Scalar, leading, on_host
 from jaxsvm._runtime.float64 import as_result, in_float64, is_staging, widened_on_host
+from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.record import is_traced, may_be_differentiated
 from jaxsvm._runtime.resize import resized
 from jaxsvm._runtime.shards import UNSHARDED, RowSharding, Shards
 from jaxsvm._solvers import phases
-from jaxsvm._solvers.lanes import Problem, fetch, traced_gram
+from jaxsvm._solvers.lanes import Problem, bytes_of_lane, fetch, traced_gram
 from jaxsvm._solvers.settings import Solver
-
-_LANE_MEGABYTES = 128  # the least that a pair of classes is given, where pairs run side by side
 
 
 def train(training: Training, solver: Solver) -> Trained:
@@ -37,29 +36,35 @@ def train(training: Training, solver: Solver) -> Trained:
         if is_traced((training, solver)) or is_staging():
             return in_float64(_train_on_shards, training, solver, sharding=sharding)
         return _train_sharded_now(sharding, training, solver)
-    moving = training.replace(start=None)
-    if not may_be_differentiated(moving):
-        return in_float64(_train, *_fixed((training, solver)), on_host=True, keeps_solution=False)
-    trained, solution = in_float64(
-        _train, *_fixed((training, solver)), on_host=True, keeps_solution=True
+    moving, half = training.replace(start=None), solver.megabytes / 2
+    size = _stored_megabytes(training, solver, half)
+    of_fit = training.n_tasks * _bytes_of_task(training, size) + size * 2**21
+    solve = functools.partial(
+        in_float64,
+        _train,
+        *_fixed((training, solver)),
+        on_host=True,
+        n_lanes=count_lanes(half, of_fit),
     )
+    if not may_be_differentiated(moving):
+        return solve(keeps_solution=False)
+    trained, solution = solve(keeps_solution=True)
 
     n = len(training.y)
-    size = (
-        n if is_staging() else bucket(n)
-    )  # an eager derivative is compiled once for similar sizes
+    size = n if is_staging() else bucket(n)  # an eager derivative compiles once for similar sizes
     moving = moving.replace(
         rows=moving.rows.padded(size, size),
         y=resized(moving.y, size),
         weight=resized(moving.weight, size),
     )
     beta, roles = resized(solution[:2], size * training.formulation.copies, axis=-1)
+    of_derivative = bytes_of_derivative(training.rows, roles.shape[-1])
     coef, intercept, objective = in_float64(
         _differentiable,
         moving,
         solution._replace(beta=beta, roles=roles),
         on_host=True,
-        in_turn=True,  # side by side, every size of linear system would be solved
+        n_lanes=count_lanes(solver.megabytes, of_derivative),
         capacity=largest_system(solver.megabytes),
     )
     return Trained(resized(coef, n, axis=-1), intercept, trained.info.replace(objective=objective))
@@ -75,21 +80,26 @@ def _train(training: Training, solver: Solver, keeps_solution: bool) -> Any:
     return (finish(training, solution), solution) if keeps_solution else finish(training, solution)
 
 
+def _stored_megabytes(training: Training, solver: Solver, room: float) -> float:
+    """The size of a traced fit's float32 Gram matrix if it is stored, and else 0."""
+    k, is_cpu = training.n_classes, current_device().is_cpu
+    size = matrix_megabytes(training.kernel, training.rows, solver, 2 - 2 / k if k else 1)
+    return size if size <= (room if is_cpu else room / 2) else 0
+
+
+def _bytes_of_task(training: Training, stored: float) -> int:
+    return bytes_of_lane(min(training.pair_size, len(training.y)), training.rows, stored > 0)
+
+
 def _solve_traced(training: Training, solver: Solver, shards: Shards = UNSHARDED) -> Solution:
-    kernel, rows, formulation, k = (
-        training.kernel,
-        training.rows,
-        training.formulation,
-        training.n_classes,
-    )
-    size = matrix_megabytes(kernel, rows, solver, 2 - 2 / k if k else 1)
-    store = size <= solver.megabytes / 2 and not shards.axes
-    gram, fault = open_traced(kernel, rows, training.weight > 0, store, shards)
+    """Half of the budget is for a stored matrix and the lanes, and half for float64 work."""
+    formulation, room = training.formulation, own_share(solver.megabytes / 2)
+    size = 0 if shards.axes else _stored_megabytes(training, solver, room)
+    gram, fault = open_traced(training.kernel, training.rows, training.weight > 0, size > 0, shards)
     fault = faults.of_data(training, faults.safe_scales(gram), fault, shards)
-    n_lanes = 1
-    if not (current_device().is_cpu or shards.axes):
-        n_lanes = int(np.clip(solver.megabytes / 2 / _LANE_MEGABYTES, 1, min(64, training.n_tasks)))
-        solver = solver.replace(cache_size=solver.megabytes / n_lanes)
+    n_lanes = 1 if shards.axes else count_lanes(room - size, _bytes_of_task(training, size))
+    if size or not current_device().is_cpu:
+        solver = solver.replace(cache_size=solver.megabytes / 2)
 
     def solve(task: Task, _: Scalar) -> Solution:
         dual = formulation.dual(task.y, task.weight, shards)
@@ -131,7 +141,7 @@ def _over_tasks(
             x.at[places].add(v, mode="clip") for x, v in zip(whole, vectors, strict=True)
         ], scalars
 
-    size = np.prod(training.beta_shape)
+    size, n_lanes = np.prod(training.beta_shape), -(-n // -(-n // n_lanes))
     numbers = jnp.arange(n + -n % n_lanes).reshape(-1, n_lanes)
     whole, scalars = lax.scan(add, [jnp.zeros(size), jnp.zeros(size, jnp.int8)], numbers)
     return Solution(

@@ -7,7 +7,9 @@ import numpy as np
 from jaxsvm._gram.tiles import slice_rows
 from jaxsvm._kernels.base import Direct, Guarded, Kernel
 from jaxsvm._kernels.rows import Prepared, Rows, map_rows, split_rows
+from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar, T, namespace, on_host, take
+from jaxsvm._runtime.members import any_member
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _CENTRE_SAMPLE = 31  # rows
@@ -50,6 +52,15 @@ def is_always_direct(left: Rows, right: Rows) -> bool:
     return is_small and not (left.is_sparse or on_host(left.entries))
 
 
+def bytes_of_block(n_left: int, right: Rows) -> int:
+    """About what a traced float64 tile of K takes with its rows, and with its derivative."""
+    n, m, width = min(n_left, current_device().tile_rows), len(right), right.shape[1]
+    if right.is_sparse:
+        return 2**28 + 32 * n * min(m, current_device().tile_columns)
+    terms = min(n * m * width, _DIRECT_TERMS)
+    return 32 * (n * min(m, current_device().tile_columns) + (n_left + m) * width) + 8 * terms
+
+
 def in_safe_form(
     kernel: Kernel,
     left: Rows,
@@ -68,7 +79,7 @@ def in_safe_form(
     fast_left = fast_right if left is right else prepared(kernel, left, centre, "float64")
     may_cancel = kernel.may_cancel(fast_left, fast_right)
     if not on_host(may_cancel):
-        return use(Guarded(kernel, may_cancel), (left, fast_left), (right, fast_right))
+        return use(Guarded(kernel, any_member(may_cancel)), (left, fast_left), (right, fast_right))
     return use(Direct(kernel), left, right) if may_cancel else use(kernel, fast_left, fast_right)
 
 

@@ -6,11 +6,10 @@ from jaxsvm._gram import forms, leaves
 from jaxsvm._gram.matrix import Computed, Either, Matrix, Stored
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
+from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar, compact, on_host, take
 from jaxsvm._runtime.record import Record
 from jaxsvm._runtime.shards import UNSHARDED, Shards
-
-EXACT_ROWS = 1024  # up to here, traced code builds the float64 matrix whole
 
 
 class Gram(Record):
@@ -27,7 +26,9 @@ class Gram(Record):
         """`used` masks the rows that count for centring. `store` keeps the float32 matrix."""
         # Float32 is never used on so few traced rows, so nothing needs their centre.
         is_direct = (
-            len(rows) <= EXACT_ROWS and forms.is_always_direct(rows, rows) and not shards.axes
+            len(rows) <= current_device().exact_rows
+            and forms.is_always_direct(rows, rows)
+            and not shards.axes
         )
         centre = None if is_direct else forms.centre_of(rows, *compact(used), shards)
         scales = forms.error_scales(kernel, rows, centre, is_direct)

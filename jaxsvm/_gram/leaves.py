@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxsvm._gram import tiles
@@ -126,7 +127,9 @@ def _staged(kernel: Kernel, rows: Prepared, start: int, capacity: int) -> Prepar
         buffer[count:] = buffer[0]
         return buffer
 
-    return map_rows(stage, rows)
+    staged = map_rows(stage, rows)
+    # What is kept for later calls then crosses to an accelerator once.
+    return staged if current_device().is_cpu else jax.device_put(staged)
 
 
 def _product_leaf(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:

@@ -20,7 +20,7 @@ from jaxsvm._runtime.executors import (
     Array,
     Scalar,
     T,
-    branch,
+    choose,
     compact,
     leading,
     namespace,
@@ -28,11 +28,13 @@ from jaxsvm._runtime.executors import (
     scattered,
     take,
 )  # fmt: skip
+from jaxsvm._runtime.members import either
 from jaxsvm._runtime.record import Record
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
 _WHOLE_PRODUCT = 1024  # rows; up to here, a stored matrix is multiplied whole
+_LARGEST_COPY = 5792  # rows of a stored matrix; a copy is faster to read, but takes memory
 _ROWS_PER_SUM = 8, 32  # stored rows that are added in their own precision: traced, and on the host
 
 
@@ -196,7 +198,7 @@ class Stored(Matrix, Record):
             return Stored(self.values, index, self.origin, self.dtype)
         if self.origin is not None:
             return self.origin.take(index, count)
-        if 8 * len(index) ** 2 > 2**28:  # a copy would be faster, but takes too much memory
+        if len(index) > (_LARGEST_COPY if current_device().is_cpu else _WHOLE_PRODUCT):
             return Stored(self.values, index, None, self.dtype)
         return Stored(gather_block(self.values, index, index), dtype=self.dtype)
 
@@ -208,8 +210,8 @@ class Stored(Matrix, Record):
     def multiply(
         self, coef: Array, columns: Array | None = None, wanted: Array | None = None
     ) -> Array:
-        n = len(self.values)
-        if n > _WHOLE_PRODUCT and (current_device().is_cpu or 2 * len(coef) < n):
+        n, device = len(self.values), current_device()
+        if n > _WHOLE_PRODUCT and (device.is_cpu or len(coef) <= min(n / 2, device.working_set)):
             return super().multiply(coef, columns, wanted)
         if self.index is not None:
             columns = self.index if columns is None else take(self.index, columns)
@@ -270,9 +272,6 @@ class Either(Matrix, Record):
     def _both(self, change: Callable[[Matrix], Matrix]) -> "Either":
         return Either(self.is_precise, change(self.fast), change(self.precise))
 
-    def _chosen(self, use: Callable[[Matrix], T]) -> T:
-        return branch(self.is_precise, lambda: use(self.precise), lambda: use(self.fast))
-
     def take(self, index: Array, count: Scalar | None = None) -> "Either":
         return self._both(lambda matrix: matrix.take(index, count))
 
@@ -280,7 +279,15 @@ class Either(Matrix, Record):
         return self._both(lambda matrix: matrix.gathered())
 
     def with_block(self, use: Callable[[Array], T]) -> T:
-        return self._chosen(lambda matrix: matrix.with_block(use))
+        return either(
+            self.is_precise, lambda: self.precise.with_block(use), lambda: self.fast.with_block(use)
+        )
 
     def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
-        return self._chosen(lambda matrix: matrix.product(columns, coef, count, wanted))
+        # Side by side, a member that needs float64 goes through the float32 branch too.
+        n_fast = choose(self.is_precise, 0, count)
+        return either(
+            self.is_precise,
+            lambda: self.precise.product(columns, coef, count, wanted),
+            lambda: self.fast.product(columns, coef, n_fast, wanted),
+        )

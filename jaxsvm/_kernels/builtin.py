@@ -46,8 +46,8 @@ class Additive(Kernel):
         """The error of the link, in units of ε, when its terms add up to `size`."""
         return size
 
-    def feature_weights(self, width: int, dtype: Any) -> Array:
-        """γ, once per feature."""
+    def feature_weights(self, width: int, dtype: Any, factor: int = 1) -> Array:
+        """γ times the factor, once per feature."""
         gamma = getattr(self, "gamma", 1.0)
         if np.shape(gamma) not in ((), (width,)):
             raise ValueError(
@@ -55,10 +55,10 @@ class Additive(Kernel):
                 f"{np.shape(gamma)}. Use jax.vmap over stacked kernels."
             )
         xp = namespace(gamma)
-        return xp.broadcast_to(xp.asarray(gamma, dtype), (width,))  # free, however wide
+        return xp.broadcast_to(xp.asarray(gamma * factor, dtype), (width,))  # free, however wide
 
-    def _weights(self, rows: Rows) -> Array:
-        weights = self.feature_weights(rows.shape[1], rows.dtype)
+    def _weights(self, rows: Rows, factor: int = 1) -> Array:
+        weights = self.feature_weights(rows.shape[1], rows.dtype, factor)
         return weights if on_host(rows.entries) else jnp.asarray(weights)
 
     def _sizes(self, rows: Rows) -> Array:
@@ -212,7 +212,7 @@ class RBF(Decaying):
 
     def block(self, left: Prepared, right: Prepared) -> Array:
         (x, x_norms), (z, z_norms) = left, right
-        exponent = x.inner_products(z, 2 * self._weights(x))
+        exponent = x.inner_products(z, self._weights(x, 2))
         exponent -= x_norms[:, None]  # in place on the host
         exponent -= z_norms
         return np.exp(exponent, out=exponent) if on_host(exponent) else jnp.exp(exponent)

@@ -44,6 +44,13 @@ def with_derivative(
     return solution._replace(beta=beta, thresholds=thresholds, objective=objective)
 
 
+def bytes_of_derivative(rows: Rows, n_variables: int) -> float:
+    """What each of several side by side holds. Large ones branch by size, so they take turns."""
+    if n_variables > _STORED_ROWS:
+        return float("inf")
+    return 128 * n_variables**2 + forms.bytes_of_block(len(rows), rows)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _optimum(capacity: int, parameters: Any, solution: Solution, is_fixed: Scalar) -> Any:
     return solution.beta, list(solution.thresholds), solution.objective

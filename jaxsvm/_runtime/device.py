@@ -1,7 +1,9 @@
 """The sizes and loop forms that suit the device being compiled for."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 SMALLEST_KERNEL_LOOP = 32
-_GPU_MEMBERS = 64  # that run side by side; each holds a tile and a block of the kernel
+_n_sharing = contextvars.ContextVar("n_sharing", default=1)
 
 
 class Device(NamedTuple):
@@ -19,11 +21,12 @@ class Device(NamedTuple):
     working_set: int  # variables, in a traced program
     host_working_set: int  # and in a leaf, where larger ones make for fewer calls
 
+    exact_rows: int  # up to here, a traced fit stores K in float64 and never uses float32
+    slice_steps: int  # that SMO takes in about a second
 
-_CPU = Device(is_cpu=True, tile_rows=2048, tile_columns=256, working_set=512, host_working_set=1024)
-_GPU = Device(
-    is_cpu=False, tile_rows=65536, tile_columns=1024, working_set=1024, host_working_set=1024
-)
+
+_CPU = Device(True, 2048, 256, 512, 1024, exact_rows=1024, slice_steps=4_000_000)
+_GPU = Device(False, 16384, 1024, 1024, 1024, exact_rows=128, slice_steps=100_000)
 
 
 def current_device() -> Device:
@@ -33,11 +36,33 @@ def current_device() -> Device:
     return _CPU if getattr(chosen, "platform", chosen) == "cpu" else _GPU
 
 
-@functools.cache
+def chosen_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def default_megabytes() -> int:
-    """The default working-memory budget in MB: a quarter of an accelerator, or 1,000 on a CPU."""
-    stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] // 2**22 if stats and "bytes_limit" in stats else 1000
+    """The default working-memory budget in MB: a quarter of an accelerator's pool, or 1,000."""
+    return 1000 if current_device().is_cpu else _quarter_of_pool(chosen_device())
+
+
+@functools.cache
+def _quarter_of_pool(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", 4000 * 2**20) // 2**22
+
+
+@contextlib.contextmanager
+def shared_by(count: int) -> Iterator[None]:
+    """A context for one of that many threads or lanes, which divide every budget between them."""
+    token = _n_sharing.set(_n_sharing.get() * count)
+    try:
+        yield
+    finally:
+        _n_sharing.reset(token)
+
+
+def own_share(megabytes: float) -> float:
+    return megabytes / _n_sharing.get()
 
 
 def bucket(size: int, step: int = 64) -> int:
@@ -68,13 +93,3 @@ def as_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     # XLA would move a constant argument inside, and then abort on the unused parameter.
     result = jax.jit(function)(*lax.optimization_barrier(args))
     return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-
-
-def map_members(function: Callable[[Any], Any], members: Any, in_turn: bool = False) -> Any:
-    """Map over the leading axis: in turn on a CPU, so that loops end early, else side by side."""
-    n_members = len(jax.tree.leaves(members)[0])
-    if n_members == 1:
-        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], members)))
-    if in_turn or current_device().is_cpu:
-        return lax.map(function, members)
-    return lax.map(function, members, batch_size=min(n_members, _GPU_MEMBERS))

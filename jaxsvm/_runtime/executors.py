@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.members import either
 
 if TYPE_CHECKING:
 
@@ -101,24 +102,16 @@ def branch(condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T
 
 
 def when(condition: Scalar, compute: Callable[[U], T], operands: U, otherwise: T) -> T:
-    """`compute(operands)` if the condition holds. It has no reverse derivative."""
+    """`compute(operands)` if the condition holds, which is rare. It has no derivative."""
     if on_host(condition):
         return compute(operands) if condition else otherwise
-
-    # A loop of at most one pass: unlike `cond`, it is skipped under `vmap` if no member needs it.
-    def once(state: tuple[Scalar, T]) -> tuple[Scalar, T]:
-        # XLA would move work that does not depend on the state out of the loop.
-        return np.False_, compute(lax.optimization_barrier((state[0], operands))[1])
-
-    if not current_device().is_cpu:
-        return loop(lambda state: state[0], once, (condition, otherwise))[1]
 
     def alike() -> T:
         return jax.tree.map(
             lambda x, y: jnp.asarray(x, jnp.result_type(y)), compute(operands), otherwise
         )
 
-    return lax.cond(condition, alike, lambda: otherwise)
+    return either(condition, alike, lambda: otherwise)
 
 
 def unless_idle(has_work: Scalar, change: Callable[[T], T], value: T) -> T:

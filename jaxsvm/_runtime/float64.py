@@ -22,7 +22,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge
-from jaxsvm._runtime.device import current_device, map_members
+from jaxsvm._runtime.device import current_device, shared_by
+from jaxsvm._runtime.members import map_members
 from jaxsvm._runtime.programs import make_room_to_compile, program, require_xla
 from jaxsvm._runtime.record import Record, is_traced
 
@@ -38,18 +39,18 @@ def in_float64(
     function: Callable[..., Any],
     *args: Any,
     on_host: bool = False,
-    in_turn: bool = False,
+    n_lanes: int = 1,
     **static: Any,
 ) -> Any:
     """Return `function(*args, **static)`, with every float in `args` widened to float64.
 
     Float64 results come back as `Pair`s if the flag is off. The function must be hashable and close
     over no tracer. It is compiled, unless `on_host` lets it take concrete arguments as NumPy
-    arrays. With `in_turn`, `vmap` runs members one after another on every device.
+    arrays. Under `vmap`, at most `n_lanes` members run side by side.
     """
     values, tree = jax.tree.flatten(args, is_leaf=_is_pair)
     call = _Call(function, tree, tuple(static.items()), on_host)
-    return _bind(_Boundary(call, _flag_is_off(), in_turn), [carry(value) for value in values])
+    return _bind(_Boundary(call, _flag_is_off(), n_lanes), [carry(value) for value in values])
 
 
 def carry(value: Any) -> Any:
@@ -147,7 +148,7 @@ class _Call:
 class _Batched:
     program: "Program"
     mapped: tuple[bool, ...]
-    in_turn: bool
+    n_lanes: int
 
     @property
     def on_host(self) -> bool:
@@ -159,7 +160,8 @@ class _Batched:
 
         members = list(itertools.compress(values, self.mapped))
         if isinstance(members[0], Array):
-            return map_members(run, members, self.in_turn)
+            with shared_by(self.n_lanes):
+                return map_members(run, members, self.n_lanes)
         results = pool.map_in_order(run, list(zip(*members, strict=True)), pool.count_threads())
         return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
@@ -173,13 +175,13 @@ class _Boundary:
 
     program: Program
     paired: bool
-    in_turn: bool
+    n_lanes: int
     layout: Any = None  # of the arguments
     # What is known of the results. Tracing the program just to learn that would take a while.
     results: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def around(self, program: Program, **results: Any) -> "_Boundary":
-        return _Boundary(program, self.paired, self.in_turn, results=results)
+        return _Boundary(program, self.paired, self.n_lanes, results=results)
 
 
 def _compute(boundary: _Boundary, *flat: Array) -> Any:
@@ -322,7 +324,11 @@ def _batch(flat: Values, axes: Values, *, boundary: _Boundary) -> tuple[Values, 
         Pair(*jnp.broadcast_arrays(value.high, value.low)) if _is_pair(value) else value
         for value in boundary.layout.unflatten(leading)
     ]
-    batched = boundary.around(_Batched(boundary.program, mapped, boundary.in_turn))
+    size = next(x.shape[a] for x, a in zip(flat, axes, strict=True) if a is not None)
+    n_lanes = max(1, min(size, boundary.n_lanes))  # an outer `vmap` gets what this one leaves
+    batched = _Boundary(
+        _Batched(boundary.program, mapped, n_lanes), boundary.paired, boundary.n_lanes // n_lanes
+    )
     results, boundary.results["tree"] = jax.tree.flatten(_bind(batched, values))
     return results, [0] * len(results)
 

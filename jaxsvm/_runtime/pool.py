@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from jaxsvm._runtime.device import shared_by
+
 T = TypeVar("T")
 Devices = Sequence[Any] | None
 
@@ -129,7 +131,7 @@ def run(jobs: Iterable[Callable[[], T] | None], n_threads: int) -> Iterator[T]:
 
     def work_in_turn(job: Callable[[], T]) -> T:
         _worker.stop, _worker.turn = stop, turn
-        with turn:
+        with turn, shared_by(n_threads):
             return work(job)
 
     with one_blas_thread:

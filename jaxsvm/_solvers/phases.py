@@ -110,10 +110,9 @@ def solve(
     dual: Dual,
     solver: Solver,
     state: State,
-    work_limit: Scalar = np.inf,
     report: Callable[[State], None] | None = None,
 ) -> State:
-    """Take rounds until the solve is DONE, or its work reaches the limit."""
+    """Take rounds until the solve is DONE."""
 
     def step(state: State) -> State:
         state = one_round(gram, dual, solver, state)
@@ -121,27 +120,31 @@ def solve(
             report(state)
         return state
 
-    return loop(lambda state: (state.phase != DONE) & (state.work < work_limit), step, state)
+    return loop(lambda state: state.phase != DONE, step, state)
 
 
-def one_round(gram: Gram, dual: Dual, solver: Solver, before: State) -> State:
-    move = _move(gram, dual, solver, before)
+def one_round(
+    gram: Gram, dual: Dual, solver: Solver, before: State, most_steps: float = np.inf
+) -> State:
+    """`most_steps` cuts a round of SMO or of projected gradient short."""
+    move = _move(gram, dual, solver, before, most_steps)
     return _judged(dual, solver, before, *_updated(gram, dual, solver, before, move))
 
 
-def _move(gram: Gram, dual: Dual, solver: Solver, state: State) -> Move:
+def _move(gram: Gram, dual: Dual, solver: Solver, state: State, most_steps: float) -> Move:
     phase, survey = state.phase, state.survey
 
     def part(matrix: Any) -> Part:
         offset = dual.gradient(state.estimate.f) - dual.spread(survey.middles)
         return Part(matrix, dual.with_p(offset), state.beta, survey.gap)
 
-    def goal(is_due: Scalar) -> Goal:
-        max_steps = choose(is_due, _step_limit(dual, solver) - state.steps, 0.0)
-        return Goal(bounds.target_gap(survey, state.estimate), max_steps)
+    steps_left = _step_limit(dual, solver) - state.steps
+    goal = Goal(bounds.target_gap(survey, state.estimate), steps_left)
 
     def by_method(move: Move) -> Move:
-        return solver.one_round(part(gram.at(phase == PRECISE)), goal(is_method), state.carry)
+        max_steps = choose(is_method, namespace(steps_left).minimum(steps_left, most_steps), 0.0)
+        matrix = gram.at(phase == PRECISE)
+        return solver.one_round(part(matrix), goal._replace(max_steps=max_steps), state.carry)
 
     def by_newton(given: tuple[Part, Goal]) -> Move:
         return newton.newton_round(largest_system(solver.megabytes), *given)
@@ -150,7 +153,7 @@ def _move(gram: Gram, dual: Dual, solver: Solver, state: State) -> Move:
     move = unless_idle(is_method, by_method, Move(state.beta, 0.0, 0.0, state.carry))
     if on_host(phase) and (phase.ndim or phase != NEWTON):  # a batch takes no Newton steps
         return move
-    given = part(gram.precise), goal(np.True_)
+    given = part(gram.precise), goal
     return when(phase == NEWTON, by_newton, given, move._replace(carry=None))._replace(
         carry=move.carry
     )
@@ -164,7 +167,8 @@ def _updated(
     A check computes f afresh where its error could matter: everywhere, once float32 is left.
     """
     xp, old, is_check = namespace(move.beta), state.estimate, state.phase == CHECK
-    is_precise = is_check | (state.method != FAST)
+    # Side by side, a solve that has ended goes through the others' rounds.
+    is_precise = is_check | ((state.method != FAST) & (state.phase != DONE))
     matrix, wanted = gram.at(is_precise), None
     if old.error is None:
         change = dual.per_row(move.beta)

@@ -1,0 +1,60 @@
+"""Training rows that the members of a batch of models may share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import batching
+
+from jaxsvm._runtime.executors import Array
+from jaxsvm._runtime.record import Record
+
+
+class SharedRows(Record):
+    """Rows whose batch axes have length 1 where the members share them.
+
+    `vmap` would copy any other result for each member, but lets a registered type say how it maps.
+    """
+
+    rows: Any
+
+    def of_members(self, batch_shape: tuple[int, ...], member: Any) -> Any:
+        """Those of `batch[member]`. One model's are no longer wrapped."""
+
+        def select(x: Array) -> Array:
+            own_shape, rest = x.shape[: len(batch_shape)], x.shape[len(batch_shape) :]
+            owners = np.arange(np.prod(own_shape)).reshape(own_shape)
+            chosen = jnp.broadcast_to(owners, batch_shape)[member]
+            if owners.size == 1:
+                return x.reshape(*[1] * chosen.ndim, *rest)
+            return x.reshape(-1, *rest)[chosen]
+
+        is_batch = jnp.empty(batch_shape, bool)[member].ndim > 0
+        return jax.tree.map(select, self if is_batch else self.rows)
+
+
+def unwrapped(rows: Any) -> Any:
+    return rows.rows if isinstance(rows, SharedRows) else rows
+
+
+def _to_member(mapped: Callable[..., Any], _: Any, batch: SharedRows, axis: int | None) -> Any:
+    def enter(x: Array) -> Array:
+        return x.squeeze(axis) if axis is not None and x.shape[axis] == 1 else mapped(x, axis)
+
+    return SharedRows(jax.tree.map(enter, batch.rows))
+
+
+def _to_batch(stacked: Callable[..., Any], size: int, member: SharedRows, axis: int | None) -> Any:
+    def leave(x: Array) -> Array:
+        try:
+            shared = stacked(size, x, None)
+        except Exception:  # JAX's own error for a value that differs between members is private
+            return stacked(size, x, axis)
+        return shared if axis is None else jnp.expand_dims(shared, axis)
+
+    return SharedRows(jax.tree.map(leave, member.rows))
+
+
+batching.register_vmappable(SharedRows, int, int, _to_member, _to_batch, None)
