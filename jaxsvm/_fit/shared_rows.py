@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import batching
 
 from jaxsvm._runtime.executors import Array
-from jaxsvm._runtime.record import Record
+from jaxsvm._runtime.record import Record, is_traced
 
 
 class SharedRows(Record):
@@ -22,16 +22,18 @@ class SharedRows(Record):
 
     def of_members(self, batch_shape: tuple[int, ...], member: Any) -> Any:
         """Those of `batch[member]`. One model's are no longer wrapped."""
+        xp, rank = jnp if is_traced(member) else np, len(batch_shape)
 
         def select(x: Array) -> Array:
-            own_shape, rest = x.shape[: len(batch_shape)], x.shape[len(batch_shape) :]
-            owners = np.arange(np.prod(own_shape)).reshape(own_shape)
-            chosen = jnp.broadcast_to(owners, batch_shape)[member]
-            if owners.size == 1:
-                return x.reshape(*[1] * chosen.ndim, *rest)
-            return x.reshape(-1, *rest)[chosen]
+            owners = np.arange(np.prod(x.shape[:rank])).reshape(x.shape[:rank])
+            chosen = xp.broadcast_to(owners, batch_shape)[member]
+            for axis in range(chosen.ndim):
+                first = chosen[(*[slice(None)] * axis, slice(1))]
+                if owners.size == 1 or (xp is np and np.all(chosen == first)):
+                    chosen = first
+            return x.reshape(-1, *x.shape[rank:])[chosen]
 
-        is_batch = jnp.empty(batch_shape, bool)[member].ndim > 0
+        is_batch = xp.empty(batch_shape, bool)[member].ndim > 0
         return jax.tree.map(select, self if is_batch else self.rows)
 
 
