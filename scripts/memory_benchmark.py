@@ -2,8 +2,8 @@
 
     python scripts/memory_benchmark.py [JOB ...] [--scales 1 10]
 
-Each runs in a new process on Linux. "Added" is the peak resident size during the measured call, less
-the size before it. A small fit and prediction come first, so that the compiler is loaded.
+Each runs in a new process on Linux. "Added" is the peak resident size during the measured call,
+less the size before it. A small fit and prediction come first, so that the compiler is loaded.
 """
 
 import argparse
