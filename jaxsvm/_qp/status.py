@@ -75,5 +75,6 @@ _MESSAGES = {
     "multipliers must not be negative.",
     Status.INVALID_TOL: "tol must be positive.",
     Status.ASYMMETRIC: "The kernel matrix is not symmetric. Pass K(train, train) to fit, with "
-    "its rows and columns in the same order.",
+    "its rows and columns in the same order. If they are, average it with its transpose: "
+    "(K + K.T) / 2.",
 }
