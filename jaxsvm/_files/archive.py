@@ -15,7 +15,7 @@ from jaxsvm._fit.multiclass import check_class_count
 
 Fields = dict[str, Any]
 
-FORMAT, VERSION = "jaxsvm", 1
+FORMAT, VERSION = "jaxsvm", 2
 SIGNATURE = b"PK\x03\x04"
 _HEADER = "model.json"
 PLAIN_DTYPES = "biufUSMm"  # never objects, which NumPy would pickle

@@ -32,6 +32,7 @@ def estimator_fields(estimator: Any) -> Fields:
     if not isinstance(parameters.get("random_state"), int | np.integer):
         parameters.pop("random_state", None)
     is_precomputed, coef = isinstance(estimator.kernel_, Precomputed), estimator.dual_coef_
+    has_sigmoids = np.size(getattr(estimator, "probA_", ()))
     return {
         "estimator": kind,
         "parameters": parameters,
@@ -46,6 +47,8 @@ def estimator_fields(estimator: Any) -> Fields:
         "support_vectors": None if is_precomputed else estimator.support_vectors_,
         "dual_coef": coef.toarray() if sp.issparse(coef) else coef,
         "intercept": estimator.intercept_,
+        "prob_a": estimator.probA_ if has_sigmoids else None,
+        "prob_b": estimator.probB_ if has_sigmoids else None,
         "n_iter": estimator.n_iter_,
         "converged": not estimator.fit_status_,
     }
@@ -91,5 +94,8 @@ def build_estimator(fields: Fields) -> BaseSVM:
         kernel, vectors, fields["dual_coef"], fields["intercept"], counts, support, shape,
         fields["n_iter"],
     )  # fmt: skip
+    if fields.get("prob_a") is not None:  # version 1 has no such field
+        estimator.probA_, estimator.probB_ = sigmoids = fields["prob_a"], fields["prob_b"]
+        require(np.shape(sigmoids) == (2, len(fields["intercept"])), "prob_a")
     estimator.fit_status_ = int(not fields["converged"])
     return estimator

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.sparse as sp
 from sklearn import get_config
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -21,6 +22,7 @@ from jaxsvm._qp.status import Status
 from jaxsvm._runtime import pool
 from jaxsvm._sklearn import kernels, sealing
 from jaxsvm._sklearn.drafts import ROW_CHECKS, Draft, Targets, as_array, formulation_of
+from jaxsvm._sklearn.export import as_sklearn, with_zeros_stored
 from jaxsvm._sklearn.parameters import HasDevices
 from jaxsvm._sklearn.predictor import FittedArrays, PredictorCache
 from jaxsvm._solvers.settings import Solver
@@ -52,7 +54,7 @@ class BaseSVM(HasDevices):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in sealing.SEALED:
             value = sealing.sealed(name, value)
-        elif name == "intercept_":  # short enough to compare before each prediction
+        elif name in ("intercept_", "probA_", "probB_"):  # each prediction looks at them again
             value = np.array(value, np.float64, ndmin=1)
         super().__setattr__(name, value)
 
@@ -121,9 +123,7 @@ class BaseSVM(HasDevices):
         if sp.issparse(support_vectors):
             as_arrays = get_config().get("sparse_interface") == "sparray"  # an old one has none
             csr = sp.csr_array if as_arrays else sp.csr_matrix
-            support_vectors = csr(support_vectors)
-            coef, dual_coef = dual_coef, csr(np.ones_like(dual_coef))
-            dual_coef.data = coef.ravel()  # zeros are stored too
+            support_vectors, dual_coef = csr(support_vectors), with_zeros_stored(dual_coef, csr)
         vectors = sealing.sealed("support_vectors_", support_vectors, copy=False)
         self.__dict__["support_vectors_"] = vectors
         self.kernel_, self.dual_coef_, self.intercept_ = kernel, dual_coef, intercept
@@ -133,6 +133,8 @@ class BaseSVM(HasDevices):
         self.shape_fit_, self.fit_status_ = tuple(shape_fit), 0
         self._fitted_formulation, self._matrix_kernel = formulation_of(self), None
         self._cache = PredictorCache()
+        if is_classifier(self):
+            self.probA_ = self.probB_ = np.empty(0)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -202,6 +204,8 @@ class BaseSVM(HasDevices):
         }
         if not self.kernel_.is_precomputed:
             shapes["support_vectors_"] = count, self.shape_fit_[1]
+        if np.size(getattr(self, "probA_", ())) or np.size(getattr(self, "probB_", ())):
+            shapes["probA_"] = shapes["probB_"] = shapes["intercept_"]
         altered = f"The internal representation of {type(self).__name__} was altered"
         for name, shape in shapes.items():
             if getattr(self, name).shape != shape:
@@ -228,6 +232,19 @@ class BaseSVM(HasDevices):
             self.n_support_,
             self.shape_fit_[0],
         )
+
+    def to_sklearn(self) -> BaseEstimator:
+        """The equal fitted `sklearn.svm` estimator, which needs neither JAX nor this package.
+
+        The kernel must be one that LIBSVM has.
+
+        >>> from jaxsvm import SVC
+        >>> SVC().fit([[0.0], [2.0]], [0, 1]).to_sklearn().predict([[3.0]]).tolist()
+        [1]
+        """
+        check_is_fitted(self)
+        self._check_fitted_arrays()
+        return as_sklearn(self)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters. If `deep`, a kernel object's are there too, as in `kernel__gamma`."""

@@ -10,8 +10,8 @@ from jaxsvm._fit.multiclass import class_pairs, count_votes
 
 def winners(values: np.ndarray, n_classes: int, break_ties: bool = False) -> np.ndarray:
     """Class numbers. A tied vote goes to the first class, or else to the most confident."""
-    if n_classes == 2:
-        return (values > 0).astype(np.intp)
+    if n_classes <= 2:  # a model from LIBSVM may have one class
+        return (values > 0) * (n_classes - 1)
     return (one_versus_rest if break_ties else count_votes)(values, n_classes).argmax(axis=-1)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.utils import Tags, check_array, get_tags
+from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
@@ -23,7 +23,8 @@ from jaxsvm._runtime import pool
 from jaxsvm._runtime.float64 import widened_on_host
 from jaxsvm._runtime.shards import RowSharding
 from jaxsvm._sklearn import kernels
-from jaxsvm._sklearn.parameters import SOLVER_NAMES, check_parameters
+from jaxsvm._sklearn.calibration import calibrate
+from jaxsvm._sklearn.parameters import SOLVER_NAMES, check_parameters, wants_probabilities
 from jaxsvm._sklearn.progress import ProgressBar
 from jaxsvm._solvers.settings import Solver
 
@@ -113,12 +114,21 @@ class Draft:
         is_split = len(devices or ()) > 1 and not (training.rows.is_sparse or kernel.is_precomputed)
         sharding = RowSharding.over(devices) if is_split else RowSharding()
         bar = ProgressBar(type(svm).__name__, unit="step", verbose=svm.verbose)
+        random = None
+        if wants_probabilities(svm):
+            random = check_random_state(0 if svm.random_state is None else svm.random_state)
         with pool.float64_mode(pool.first_device(devices)), bar:
             solution = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
             trained = finish(training, solution)
-        if is_failure(status := Status(trained.info.status)):
-            raise ValueError(faults.describe(status, training))
-        return self._fitted(kernel, data, shape, trained), status
+            if is_failure(status := Status(trained.info.status)):
+                raise ValueError(faults.describe(status, training))
+            fitted = self._fitted(kernel, data, shape, trained)
+            if random is not None:
+                settings = self.solver, random, sharding, bar.show_folds
+                sigmoids, ending = calibrate(training, trained.coef, data.sample_weight, *settings)
+                (fitted.probA_, fitted.probB_), status = sigmoids, max(status, ending)
+        fitted.fit_status_ = int(status != Status.CONVERGED)
+        return fitted, status
 
     def _start(self, data: Data) -> Start | None:
         """The earlier fit's coef, row for row, if it had as many rows and the same classes."""
@@ -140,9 +150,7 @@ class Draft:
         support, n_support = svm._group_support(np.flatnonzero(coef.any(axis=0)), data.targets.y)
         vectors = np.empty((0, 0)) if kernel.is_precomputed else data.X[support]
         ending = trained.intercept, n_support, support, shape, trained.info.n_iter
-        svm._set_fitted(kernel, vectors, coef[:, support], *ending)
-        svm.fit_status_ = int(not trained.info.converged)
-        return svm
+        return svm._set_fitted(kernel, vectors, coef[:, support], *ending)
 
     def _copy_with(self, attributes: dict[str, Any]) -> Any:
         svm = self.svm._shallow_copy()

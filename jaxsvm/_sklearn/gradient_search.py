@@ -227,6 +227,16 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         """The decision values of `best_estimator_`."""
         return self._best.decision_function(X)
 
+    @available_if(lambda self: hasattr(self.estimator, "predict_proba"))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probabilities of `best_estimator_`."""
+        return self._best.predict_proba(X)
+
+    @available_if(lambda self: hasattr(self.estimator, "predict_log_proba"))
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Their logarithms."""
+        return self._best.predict_log_proba(X)
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy or R² of `best_estimator_`."""
         return self._best.score(X, y, sample_weight=sample_weight)

@@ -21,11 +21,11 @@ from jaxsvm._sklearn.grid_hosts import Hosts
 from jaxsvm._sklearn.grid_plan import Candidate, make_candidates
 from jaxsvm._sklearn.grid_results import Ledger
 from jaxsvm._sklearn.grid_run import cross_validate, refit
-from jaxsvm._sklearn.grid_scores import Scoring
+from jaxsvm._sklearn.grid_scores import PROBABILITIES, Scoring, methods_read
 from jaxsvm._sklearn.grid_sharing import can_share, is_plain_search
 from jaxsvm._sklearn.grid_tables import Inputs, Split, last_name, last_step
 from jaxsvm._sklearn.kernels import count_items
-from jaxsvm._sklearn.parameters import HasDevices, check_parameters
+from jaxsvm._sklearn.parameters import HasDevices, check_parameters, wants_probabilities
 from jaxsvm._sklearn.progress import ProgressBar
 from jaxsvm._sklearn.targets import BaseClassifier
 
@@ -110,7 +110,7 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
         steps take parameters as `step__name`. Metadata routing, if enabled, replaces these routes.
         """
         self._check_arguments()
-        self._check_targets(y)
+        self._check_classifiers(y)
         metadata = {"groups": groups, "sample_weight": sample_weight}
         metadata = params | {name: value for name, value in metadata.items() if value is not None}
         if type(self) is not GridSearchCV or not is_plain_search(self):
@@ -203,13 +203,23 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
         if not (isinstance(self.refit, bool | np.bool_ | str) or callable(self.refit)):
             raise ValueError(f"refit must be a bool, a metric or a callable; got {self.refit!r}.")
 
-    def _check_targets(self, y: Any) -> None:
-        """Refuse at once what every candidate would."""
-        name = self.estimator.steps[-1][0] if isinstance(self.estimator, Pipeline) else None
-        grid = model_selection.ParameterGrid(self.param_grid)
-        svms = [params.get(name, last_step(self.estimator)) for params in grid]
-        if y is not None and all(isinstance(svm, BaseClassifier) for svm in svms):
-            check_class_count(len(set(np.ravel(y).tolist())))
+    def _check_classifiers(self, y: Any) -> None:
+        """Refuse at once what every candidate would, after its fit or before."""
+        model, grid = self.estimator, model_selection.ParameterGrid(self.param_grid)
+        name = model.steps[-1][0] if isinstance(model, Pipeline) else None
+        svms = [params.get(name, last_step(model)) for params in grid]
+        if y is None or not all(isinstance(svm, BaseClassifier) for svm in svms):
+            return
+        check_class_count(len(set(np.ravel(y).tolist())))
+        is_offered = any(
+            params.get(last_name(model, "probability"), wants_probabilities(svm))
+            for params, svm in zip(grid, svms, strict=True)
+        )
+        if not is_offered and any(each <= PROBABILITIES for each in methods_read(self.scoring)):
+            raise ValueError(
+                f"scoring={self.scoring!r} needs probabilities. Give the {type(svms[0]).__name__} "
+                "probability=True."
+            )
 
     def _split(self, X: Any, y: Any, groups: Any) -> list[Split]:
         splitter = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.metrics import check_scoring, get_scorer
+from sklearn.metrics import check_scoring, get_scorer, get_scorer_names
 
 from jaxsvm._sklearn.drafts import KnownValues
 
 _R2 = get_scorer("r2")
 METRIC_SCORER = type(_R2)  # these see only what a model predicts
+PROBABILITIES = {"predict_proba", "predict_log_proba"}
 
 
 class Scoring:
@@ -57,6 +58,18 @@ class Scoring:
             except Exception as error:
                 scores[name] = error
         return scores
+
+
+def methods_read(scoring: Any) -> list[set[str]]:
+    """For each known metric, the methods of which it may call one on a classifier of ours."""
+    given = list(scoring.values()) if isinstance(scoring, dict) else scoring
+    found = []
+    for each in given if isinstance(given, list | tuple | set) else [given]:
+        scorer = get_scorer(each) if each in get_scorer_names() else each
+        if type(scorer) is METRIC_SCORER:
+            methods = np.atleast_1d(scorer._response_method).tolist()  # in order of preference
+            found.append(set(methods if methods[0] in PROBABILITIES else methods[:1]))
+    return found
 
 
 def _takes_weights(scorer: Any) -> bool:

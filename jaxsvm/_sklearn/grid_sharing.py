@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, get_tags
 
 from jaxsvm._kernels.base import is_kernel
-from jaxsvm._sklearn.grid_scores import METRIC_SCORER
+from jaxsvm._sklearn.grid_scores import METRIC_SCORER, PROBABILITIES, methods_read
 from jaxsvm._sklearn.grid_tables import Inputs, Split, has_earlier_steps, last_name, last_step
 from jaxsvm._sklearn.kernels import is_precomputed, named_kernel
 from jaxsvm._sklearn.parameters import check_parameters
@@ -28,6 +28,7 @@ def is_plain_search(search: Any) -> bool:
         and not _callbacks_of(search)
         # Any other callable needs a whole fitted model, and a fold has only decision values.
         and all(type(scorer) is METRIC_SCORER or not callable(scorer) for scorer in scorers)
+        and not any(methods & PROBABILITIES for methods in methods_read(search.scoring))
     )
 
 

@@ -13,6 +13,7 @@ from jaxsvm._kernels.base import Kernel, is_kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES
 
 _CHUNK_ELEMENTS = 2**18
+LIBSVM_KERNELS = "linear", "poly", "rbf", "sigmoid", "precomputed"  # in the order of its -t
 
 
 def named_kernel(
@@ -27,6 +28,18 @@ def named_kernel(
     gamma = gamma if np.isscalar(gamma) else np.array(gamma, np.float64)
     given = {"gamma": gamma, "coef0": coef0, "degree": degree}
     return kind(**{field: given[field] for field in fields})
+
+
+def libsvm_name(kernel: Kernel) -> str | None:
+    """The kernel's name, if LIBSVM has such a kernel."""
+    names = (name for name in LIBSVM_KERNELS if type(kernel) is KERNEL_NAMES[name])
+    return None if np.ndim(getattr(kernel, "gamma", 0)) else next(names, None)
+
+
+def libsvm_settings(kernel: Kernel) -> dict[str, float]:
+    """Those of degree, gamma and coef0 that such a kernel has, as plain numbers."""
+    kinds = {"degree": int, "gamma": float, "coef0": float}
+    return {name: kind(vars(kernel)[name]) for name, kind in kinds.items() if name in vars(kernel)}
 
 
 def is_precomputed(kernel: Any) -> bool:

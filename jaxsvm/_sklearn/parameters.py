@@ -45,6 +45,10 @@ def check_parameters(estimator: Any) -> None:
             )
 
 
+def wants_probabilities(estimator: object) -> bool:
+    return getattr(estimator, "probability", False) not in (False, "deprecated")
+
+
 def _is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape == () and value.dtype.kind in "iuf"
@@ -97,6 +101,8 @@ _RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "devices": (_is_devices, "None, or a list of distinct devices such as jax.devices()"),
     "verbose": (lambda v: isinstance(v, Integral | np.bool_), "True, False or a whole number"),
+    # scikit-learn 1.9 gives its own default, which is off, as "deprecated".
+    "probability": (lambda v: _FLAG[0](v) or _is_one_of(v, ["deprecated"]), _FLAG[1]),
     "shrinking": _FLAG,
     "break_ties": _FLAG,
     "warm_start": _FLAG,

@@ -20,6 +20,7 @@ class ProgressBar:
         self._settings = {"desc": title, "total": total, "unit": unit, "leave": bool(verbose)}
         self._verbose, self._start = verbose, time.monotonic()
         self._bar: Any = None
+        self._steps = 0  # of the fit that came before its folds
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +47,12 @@ class ProgressBar:
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._bar.n)
 
+    def show_folds(self, progress: Progress) -> None:
+        note = f"{progress.n_done} of {progress.n_tasks} fits for probabilities done"
+        self.show(self._steps + progress.steps, note)
+
     def show_solver(self, progress: Progress) -> None:
+        self._steps = progress.steps
         if progress.n_tasks > 1:
             self.show(progress.steps, f"{progress.n_done} of {progress.n_tasks} pairs done")
         elif not progress.n_done:

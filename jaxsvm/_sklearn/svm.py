@@ -35,6 +35,8 @@ class SVC(BaseClassifier):
         For "poly" and "sigmoid".
     shrinking : bool, default=True
         Has no effect: the solver shrinks where that pays.
+    probability : bool, default=False
+        Also fit five folds, for `predict_proba`. The model and `predict` stay the same.
     tol : float, default=1e-3
         The KKT gap to stop at.
     cache_size : float, default=None
@@ -49,8 +51,8 @@ class SVC(BaseClassifier):
         One column per class, or one per pair of classes.
     break_ties : bool, default=False
         Give a tied vote to the most confident class, rather than the first.
-    random_state : default=None
-        Has no effect: nothing is random.
+    random_state : int or RandomState, default=None
+        Shuffles the folds for `probability`. None is 0, so fits repeat.
     solver : "smo", "projected_gradient" or a solver object, default="smo"
         An object brings its own `tol`, `max_iter` and `cache_size`.
     warm_start : bool, default=False
@@ -68,6 +70,8 @@ class SVC(BaseClassifier):
         y·α, in LIBSVM's layout.
     intercept_, n_iter_ : arrays of shape (pairs,)
         Each pair's constant, and its solver's steps.
+    probA_, probB_ : arrays of shape (pairs,)
+        Each pair's sigmoid, as in LIBSVM. They are empty without `probability`.
     coef_ : array of shape (pairs, features)
         The weight vectors, for the linear kernel.
     classes_, class_weight_ : arrays of shape (classes,)
@@ -87,6 +91,7 @@ class SVC(BaseClassifier):
         gamma: Any = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
+        probability: bool = False,
         tol: float = 1e-3,
         cache_size: float | None = None,
         class_weight: Any = None,
@@ -123,6 +128,7 @@ class NuSVC(BaseClassifier):
         gamma: Any = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
+        probability: bool = False,
         tol: float = 1e-3,
         cache_size: float | None = None,
         class_weight: Any = None,

@@ -4,14 +4,25 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm._fit.multiclass import check_class_count
 from jaxsvm._sklearn import decisions
 from jaxsvm._sklearn.base import BaseSVM
 from jaxsvm._sklearn.drafts import Targets
+from jaxsvm._sklearn.parameters import wants_probabilities
+from jaxsvm._sklearn.probabilities import class_probabilities
+
+
+def _has_probabilities(svm: BaseSVM) -> bool:
+    if not wants_probabilities(svm):
+        raise AttributeError(f"predict_proba needs {type(svm).__name__}(probability=True).")
+    return True
 
 
 class BaseClassifier(ClassifierMixin, BaseSVM):
@@ -20,6 +31,14 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     class_weight: Any
     decision_function_shape: str
     break_ties: bool
+    probability: bool
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "probability" not in state:  # as version 0.1.0 pickled it
+            state["probability"] = False
+            if "dual_coef_" in state:
+                state["probA_"], state["probB_"] = np.empty((2, 0))
+        super().__setstate__(state)
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's class: the one that wins the most pairs."""
@@ -32,13 +51,29 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         """
         return self._evaluate(X, self._decisions)
 
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes_`. Near a boundary, the likeliest may lose the vote."""
+        check_is_fitted(self)
+        if not self.probA_.size:
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False. Fit again."
+            )
+        settings = self.probA_, self.probB_, len(self.classes_)
+        return self._evaluate(X, lambda values: class_probabilities(values, *settings))
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, which is always finite."""
+        return np.log(self.predict_proba(X))
+
     def _predictions(self, values: np.ndarray) -> np.ndarray:
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
         return self.classes_[decisions.winners(values, len(self.classes_), self.break_ties)]
 
     def _decisions(self, values: np.ndarray) -> np.ndarray:
-        if len(self.classes_) == 2 or self.decision_function_shape == "ovo":
+        if len(self.classes_) <= 2 or self.decision_function_shape == "ovo":
             return values
         return decisions.one_versus_rest(values, len(self.classes_))
 

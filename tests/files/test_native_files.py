@@ -78,6 +78,15 @@ def test_labels_names_and_parameters_are_kept(labels, path):
     assert_same_estimator(reloaded(model, path), model, frame)
 
 
+@pytest.mark.parametrize("y", [TWO, FOUR], ids=["two", "four"])
+def test_probabilities_come_back_exactly(y, path):
+    js.save(model := js.SVC(probability=True).fit(X, y), path)
+    assert_array_equal(js.load(path).predict_proba(Z), model.predict_proba(Z))
+    model.probA_ = np.ones(2)
+    with pytest.raises(ValueError, match="probA_ has shape"):
+        js.save(model, path)
+
+
 def test_sparse_estimator_and_hard_margin(path):
     model = js.SVC(C=np.inf, gamma=5.0).fit(sp.csr_array(X), TWO)
     assert_same_estimator(reloaded(model, path), model, Z)
@@ -220,7 +229,7 @@ def npy(array=None, shape=None):
 @pytest.mark.parametrize(
     ("name", "header", "members", "message"),
     [
-        ("svc", {"version": 2}, {}, "version 2.*Upgrade jaxsvm"),
+        ("svc", {"version": 3}, {}, "version 3.*Upgrade jaxsvm"),
         ("svc", {"format": "other"}, {}, "not a jaxsvm model"),
         ("svc", {"estimator": "Other"}, {}, "'Other' is missing or unknown"),
         ("svc", {"n_features": 10**15}, {}, "n_features"),

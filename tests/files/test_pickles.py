@@ -31,6 +31,13 @@ def test_they_predict_as_before_and_pickle_again(pickled, name):
         np.testing.assert_allclose(values(version, queries), expected, atol=1e-6)
 
 
+def test_a_classifier_from_before_probabilities_can_gain_them(pickled):
+    model, queries, _ = pickle.loads(pickle.dumps(pickled["svc"]))
+    assert not hasattr(model, "predict_proba") and not model.probA_.size
+    model.set_params(probability=True).fit(queries, np.arange(queries.shape[0]) % 2)
+    assert model.predict_proba(queries).shape == (queries.shape[0], 2)
+
+
 @pytest.mark.parametrize("name", ["svc", "multiclass", "batch", "sparse", "precomputed"])
 def test_they_can_be_saved(pickled, name, tmp_path):
     model, queries, expected = pickled[name]

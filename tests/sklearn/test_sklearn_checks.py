@@ -11,11 +11,15 @@ EQUIVALENCE = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("d
 
 
 def expected_failures(estimator):
+    if getattr(estimator, "probability", False):
+        return dict.fromkeys(EQUIVALENCE, "copies of a row may go to several folds")
     checks = [*EQUIVALENCE, "check_class_weight_classifiers"] if type(estimator) is js.NuSVC else []
     return dict.fromkeys(checks, "its weights make nu=0.5 infeasible")
 
 
-@estimator_checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
+@estimator_checks.parametrize_with_checks(
+    [*ESTIMATORS, js.SVC(probability=True)], expected_failed_checks=expected_failures
+)
 def test_check_estimator(estimator, check):
     if check.func.__name__ in EQUIVALENCE:  # it compares to seven digits
         estimator = clone(estimator).set_params(tol=1e-11)
