@@ -1,6 +1,7 @@
-"""The commands' arguments, which are those of svm-train, svm-predict and LIBSVM's grid.py."""
+"""The commands' arguments, which are those of LIBSVM's tools and its grid.py."""
 
 import argparse
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ _KERNEL_NUMBERS = dict(
     zip("01234", ["linear", "poly", "rbf", "sigmoid", "precomputed"], strict=True)
 )
 _MOST_GRID_STEPS = 100
+_DATA = "lines of `label index:value ...`; may be .gz, .bz2 or .xz"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,10 +37,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     command("demo", "work through five points, then train on a real data set")
 
+    add = command("scale", "scale each feature to a range and print the rows, like svm-scale")
+    add("data", metavar="DATA", help=_DATA)
+    add("-l", type=_finite, default=-1.0, metavar="LOWER", help="default -1; 0 keeps rows sparse")
+    add("-u", type=_finite, default=1.0, metavar="UPPER", help="default 1")
+    add("-y", type=_limits, metavar="LOWER UPPER", help="scale the labels too, for regression")
+    add("-s", metavar="RANGES", help="save the ranges to this file")
+    add("-r", metavar="RANGES", help="scale by the ranges and limits in this file")
+
     add = command("train", "train a model, like svm-train")
     _add_training(add)
-    add("-c", type=_positive, default=1.0, metavar="COST", help="C (default 1)")
-    add("-g", type=_not_negative, default=0.0, metavar="GAMMA", help="default 1/features")
     add("-v", type=_folds, metavar="N", help="cross-validate in N folds, and write no model")
     add("model", nargs="?", metavar="MODEL", help="default: DATA's name with .model added")
 
@@ -54,27 +62,56 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     _add_training(add)
     for flag, name, default in (("-log2c", "C", "-5,15,2"), ("-log2g", "gamma", "-15,3,2")):
         summary = f"the powers of 2 to try for {name} (default {default})"
+        summary += f", or null to keep {'-c' if name == 'C' else '-g'}"
         add(flag, type=_powers, default=default, metavar="BEGIN,END,STEP", help=summary)
     add("-v", type=_folds, default=5, metavar="N", help="folds (default 5)")
-    return parser.parse_args(list(_joined(arguments)) or ["--help"])
+    options = parser.parse_args(list(_joined(arguments)) or ["--help"])
+    if mistake := next(_mistakes(options), None):
+        commands.choices[options.command].error(mistake)
+    return options
+
+
+def _mistakes(options: argparse.Namespace) -> Iterator[str]:
+    """Those that depend on other flags. As in LIBSVM, an unused setting may be anything."""
+    if options.command == "scale" and not options.l < options.u:
+        yield "-l must be below -u"
+    if options.command == "scale" and options.s and options.r:
+        yield "-s and -r cannot be used together"
+    if options.command not in ("train", "search"):
+        return
+    if options.b and options.s > 1:
+        yield "-b 1 is for -s 0 and -s 1: regression and one-class models have no probabilities"
+    fields = {field.name for field in dataclasses.fields(KERNEL_NAMES[options.t])}  # type: ignore[arg-type]
+    for flag, is_used, is_valid, wanted in (
+        ("c", options.s in (0, 3, 4), options.c > 0, "a number above 0"),
+        ("n", options.s in (1, 2, 4), 0 < options.n <= 1, "a number above 0 and at most 1"),
+        ("p", options.s == 3, options.p >= 0, "a number, 0 or more"),
+        ("g", "gamma" in fields, options.g >= 0, "a number, 0 or more"),
+        ("d", "degree" in fields, options.d >= 0, "a whole number, 0 or more"),
+    ):
+        if is_used and not is_valid:
+            yield f"argument -{flag}: expected {wanted}, not {vars(options)[flag]:g}"
 
 
 def _add_shared(add: Callable[..., Any]) -> None:
-    add("data", metavar="DATA", help="lines of `label index:value ...`; may be .gz, .bz2 or .xz")
-    add("-b", type=_no_probabilities, metavar="0", help="probability estimates are not supported")
+    add("data", metavar="DATA", help=_DATA)
+    add("-b", type=int, choices=(0, 1), default=0, help="1 for class probabilities (default 0)")
     add("-q", action="store_true", help="quiet")
 
 
 def _add_training(add: Callable[..., Any]) -> None:
     _add_shared(add)
     types = "0 C-SVC (default), 1 nu-SVC, 2 one-class, 3 epsilon-SVR, 4 nu-SVR"
-    kernels = "0 linear, 1 poly, 2 rbf (default), 3 sigmoid, laplacian, anova, chi2, intersection"
+    kernels = "0 linear, 1 poly, 2 rbf (default), 3 sigmoid, 4 precomputed, "
+    kernels += "laplacian, anova, chi2, intersection"
     add("-s", type=int, choices=range(5), default=0, metavar="TYPE", help=types)
     add("-t", type=_kernel, default="rbf", metavar="KERNEL", help=kernels)
-    add("-d", type=_degree, default=3, metavar="DEGREE", help="for poly and anova (default 3)")
+    add("-c", type=_cost, default=1.0, metavar="COST", help="C, for types 0, 3, 4 (default 1)")
+    add("-g", type=_finite, default=0.0, metavar="GAMMA", help="default 1/features")
+    add("-d", type=int, default=3, metavar="DEGREE", help="for poly and anova (default 3)")
     add("-r", type=_finite, default=0.0, metavar="COEF0", help="for poly and sigmoid (default 0)")
-    add("-n", type=_fraction, default=0.5, metavar="NU", help="for types 1, 2, 4 (default 0.5)")
-    add("-p", type=_not_negative, default=0.1, metavar="EPSILON", help="for type 3 (default 0.1)")
+    add("-n", type=_finite, default=0.5, metavar="NU", help="for types 1, 2, 4 (default 0.5)")
+    add("-p", type=_finite, default=0.1, metavar="EPSILON", help="for type 3 (default 0.1)")
     add("-m", type=_positive, metavar="MB", help="working memory (default: to suit the device)")
     add("-e", type=_tolerance, default=1e-3, metavar="TOL", help="KKT gap (default 0.001)")
     add("-h", type=int, choices=(0, 1), help="has no effect: the solver shrinks where that pays")
@@ -88,7 +125,9 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
     for argument in remaining:
         if argument.startswith("-w"):
             yield f"-w={argument[2:]} {next(remaining, '')}"
-        elif re.fullmatch("-[cgrnp]|-log2[cg]", argument):
+        elif argument == "-y":
+            yield f"-y={next(remaining, '')} {next(remaining, '')}"
+        elif re.fullmatch("-[cgrnplu]|-log2[cg]", argument):
             yield f"{argument}={next(remaining, '')}"
         else:
             yield argument
@@ -110,8 +149,7 @@ _positive = _number(float, lambda v: v > 0, "a number above 0")
 _tolerance = _number(float, lambda v: 0 < v < math.inf, "a finite number above 0")
 _not_negative = _number(float, lambda v: 0 <= v < math.inf, "a finite number, 0 or more")
 _finite = _number(float, math.isfinite, "a finite number")
-_fraction = _number(float, lambda v: 0 < v <= 1, "a number above 0 and at most 1")
-_degree = _number(int, lambda v: v >= 0, "a whole number, 0 or more")
+_cost = _number(float, lambda v: not math.isnan(v), "a number")
 _folds = _number(int, lambda v: v >= 2, "2 or more folds")
 _label = _number(int, lambda _: True, "a whole-number label, as in -w1 5")
 
@@ -123,27 +161,24 @@ def _weight(text: str) -> tuple[int, float]:
 
 def _kernel(text: str) -> str:
     name = _KERNEL_NUMBERS.get(text, text)
-    if name == "precomputed":
-        raise argparse.ArgumentTypeError(
-            "precomputed kernels are for Python: use jaxsvm.SVC(kernel='precomputed')"
-        )
     if name not in KERNEL_NAMES:
-        names = ", ".join(name for name in KERNEL_NAMES if name != "precomputed")
-        raise argparse.ArgumentTypeError(f"expected 0 to 3 or one of {names}, not {text!r}")
+        names = ", ".join(KERNEL_NAMES)
+        raise argparse.ArgumentTypeError(f"expected 0 to 4 or one of {names}, not {text!r}")
     return name
 
 
-def _no_probabilities(text: str) -> None:
-    if text != "0":
-        raise argparse.ArgumentTypeError(
-            "probability estimates are for Python: use "
-            "sklearn.calibration.CalibratedClassifierCV(jaxsvm.SVC(), ensemble=False)"
-        )
+def _limits(text: str) -> tuple[float, float]:
+    lower, upper = map(_finite, text.split(" ", 1) if " " in text else [text, ""])
+    if not lower < upper:
+        raise argparse.ArgumentTypeError(f"expected a lower limit and a higher one, not {text!r}")
+    return lower, upper
 
 
-def _powers(text: str) -> list[float]:
+def _powers(text: str) -> list[float] | None:
+    if text == "null":
+        return None
     if text.count(",") != 2:
-        raise argparse.ArgumentTypeError(f"expected BEGIN,END,STEP, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected BEGIN,END,STEP or null, not {text!r}")
     begin, end, step = map(_finite, text.split(","))
     steps = (end - begin) / step if step else -1
     if not 0 <= steps < _MOST_GRID_STEPS or max(abs(begin), abs(end)) > 100:

@@ -1,7 +1,9 @@
 """`jaxsvm predict`."""
 
 import argparse
+import itertools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,12 @@ import scipy.sparse as sp
 from sklearn.base import is_regressor
 
 from jaxsvm._cli import report
-from jaxsvm._cli.problem import check_not_negative, keep_columns, naming
+from jaxsvm._cli.problem import check_not_negative, keep_columns, kernel_values, naming
 from jaxsvm._files.archive import SIGNATURE, Fields
 from jaxsvm._files.atomic import replacing
 from jaxsvm._files.data import move_columns, read_data
 from jaxsvm._files.estimator import build_estimator
-from jaxsvm._files.libsvm import read_libsvm
+from jaxsvm._files.libsvm import listed_labels, read_libsvm
 from jaxsvm._files.native import naming_damage, read_fields
 from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._kernels.builtin import ANOVA
@@ -28,16 +30,29 @@ def run(options: argparse.Namespace) -> None:
     report.check_target(options.output, options.data, options.model)
     if needs_non_negative_features(fields["kernel"]):
         check_not_negative(rows, options.data)
+    if options.b and fields.get("prob_a") is None:
+        raise ValueError(
+            f"{options.model}: has no class probabilities. Train with -b 1, and -s 0 or -s 1; "
+            "regression and one-class models have none."
+        )
+    is_precomputed = fields["support_vectors"] is None
     if "first_index" not in fields:  # saved from Python, so it has met no data file
-        if (rows.indices == 0).any() and not options.zero_based:
+        if (rows.indices == 0).any() and not (options.zero_based or is_precomputed):
             raise ValueError(f"{options.data}: uses the index 0. Add --zero-based.")
         fields["first_index"] = int(not options.zero_based)
-    estimator, X = _on_shared_columns(fields, rows, options.data)
+    align = _on_support_columns if is_precomputed else _on_shared_columns
+    estimator, X = align(fields, rows, options.data)
     with naming(options.data):
-        predicted = estimator.predict(X).astype(float)
+        predicted, lines = (
+            _with_probabilities(estimator, X, fields) if options.b else _plain(estimator, X)
+        )
     with replacing(options.output) as file:
-        file.writelines(b"%.17g\n" % value for value in predicted)
+        file.writelines(map(str.encode, lines))
     if options.q:
+        return
+    if fields.get("prob_a") is not None and not options.b:
+        print("The model has probabilities, which -b 1 would write.")
+    if actual is None:
         return
     if is_regressor(estimator):
         for name, value in report.regression_scores(predicted, actual).items():
@@ -47,6 +62,23 @@ def run(options: argparse.Namespace) -> None:
         print(f"Accuracy = {100 * right / total:g}% ({right}/{total}) (classification)")
 
 
+def _plain(estimator: Any, X: Any) -> tuple[np.ndarray, Iterable[str]]:
+    predicted = estimator.predict(X).astype(float)
+    return predicted, (f"{value:.17g}\n" for value in predicted.tolist())
+
+
+def _with_probabilities(estimator: Any, X: Any, fields: Fields) -> tuple[np.ndarray, Iterable[str]]:
+    """As from svm-predict, the prediction is the likeliest class, and not the vote's winner."""
+    labels = listed_labels(fields)
+    columns = [estimator.classes_.tolist().index(label) for label in labels]
+    probabilities = estimator.set_params(probability=True).predict_proba(X)[:, columns]
+    labels = labels.astype(float)
+    predicted, layout = labels[probabilities.argmax(axis=1)], "%.17g" + " %g" * len(labels) + "\n"
+    header = "labels" + "".join(f" {label:.17g}" for label in labels) + "\n"
+    rows = zip(predicted, probabilities, strict=True)
+    return predicted, itertools.chain([header], (layout % (label, *p) for label, p in rows))
+
+
 def _read_model(path: str) -> Fields:
     is_native = report.first_bytes(path).startswith(SIGNATURE)
     fields = read_fields(path) if is_native else read_libsvm(path)
@@ -54,15 +86,25 @@ def _read_model(path: str) -> Fields:
         raise ValueError(f"{path}: holds a pure model, not an estimator. Use jaxsvm.load.")
     with naming_damage(path):
         build_estimator(fields)
-    if fields["support_vectors"] is None:
-        loader = "load" if is_native else "load_libsvm"
-        raise ValueError(f"{path}: precomputed kernels are for Python. Use jaxsvm.{loader}.")
     if (
         fields["classes"] is not None
         and np.array(fields["classes"].tolist()).dtype.kind not in "biuf"
     ):
         raise ValueError(f"{path}: its labels are not numbers, as DATA's are. Use jaxsvm.load.")
     return fields
+
+
+def _on_support_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, np.ndarray]:
+    """The estimator of a precomputed kernel, and the rows' values at its support vectors."""
+    indices = fields["support"] + fields["first_index"]
+    if indices.max(initial=0) > rows.indices.max(initial=0):
+        raise ValueError(
+            f"{path}: the model's kernel is precomputed, and needs each row's values up to the "
+            f"index {indices.max()}. These end at {rows.indices.max(initial=0)}."
+        )
+    X = kernel_values(rows, np.append(indices, 0))  # a spare column, since there may be no support
+    changes = {"support": np.arange(len(indices)), "n_rows": X.shape[1], "n_features": X.shape[1]}
+    return build_estimator(fields | changes | {"feature_names": None}), X
 
 
 def _on_shared_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, Any]:

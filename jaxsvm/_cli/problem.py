@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn.base import is_classifier
 from sklearn.model_selection import PredefinedSplit
 
 from jaxsvm._files.data import move_columns, read_data
 from jaxsvm._files.estimator import ESTIMATORS
 from jaxsvm._kernels.builtin import KERNEL_NAMES
+from jaxsvm._sklearn.calibration import deal
 
 _MOST_ANOVA_COLUMNS = 2**20
 
@@ -25,8 +27,11 @@ class Problem(NamedTuple):
     classes: np.ndarray | None
 
 
-def read_problem(options: argparse.Namespace, **parameters: Any) -> Problem:
+def read_problem(options: argparse.Namespace) -> Problem:
     rows, y = read_data(options.data)
+    if y is None and options.s != 2:
+        raise ValueError(f"{options.data}: the rows have no labels. Start each line with one.")
+    y = np.ones(rows.shape[0]) if y is None else y
     if not rows.nnz:
         raise ValueError(f"{options.data}: no row has a feature. Expected `label index:value ...`.")
     if KERNEL_NAMES[options.t].needs_non_negative_features:
@@ -36,11 +41,18 @@ def read_problem(options: argparse.Namespace, **parameters: Any) -> Problem:
         if indices[-1] > _MOST_ANOVA_COLUMNS:
             raise ValueError(f"{options.data}: anova takes indices up to {_MOST_ANOVA_COLUMNS}.")
         indices = np.arange(min(indices[0], 1), indices[-1] + 1)
+    if options.t == "precomputed":
+        indices = _serial_numbers(rows, options.data)
+        X = kernel_values(rows, indices)
+    else:
+        X = keep_columns(rows, indices)
+    # A degree or gamma below 0 gets here only if the kernel does not use it.
     parameters = {
-        "kernel": options.t, "degree": options.d, "coef0": options.r, "nu": options.n,
-        "epsilon": options.p, "cache_size": options.m, "tol": options.e, **parameters,
+        "kernel": options.t, "degree": max(options.d, 0), "coef0": options.r, "C": options.c,
+        "gamma": max(options.g, 0) or 1 / max(1, int(indices[-1])), "nu": options.n,
+        "epsilon": options.p, "cache_size": options.m, "tol": options.e,
+        "probability": bool(options.b),
     }  # fmt: skip
-    parameters["gamma"] = parameters.get("gamma") or 1 / max(1, int(indices[-1]))
     estimator: Any = list(ESTIMATORS.values())[options.s]()
     estimator.set_params(**{k: v for k, v in parameters.items() if k in estimator.get_params()})
 
@@ -51,7 +63,24 @@ def read_problem(options: argparse.Namespace, **parameters: Any) -> Problem:
         warnings.warn("-w applies to -s 0 only, as in LIBSVM, and is ignored.", stacklevel=1)
     elif options.w:
         estimator.set_params(class_weight=_class_weights(options.w, classes))
-    return Problem(estimator, keep_columns(rows, indices), y, indices, classes)
+    return Problem(estimator, X, y, indices, classes)
+
+
+def _serial_numbers(rows: csr_array, path: str) -> np.ndarray:
+    """For a precomputed kernel: the index under which the other rows hold each row's values."""
+    numbers, most = kernel_values(rows, np.zeros(1, int))[:, 0], rows.indices.max()
+    if (is_bad := (numbers % 1 != 0) | (numbers < 1) | (numbers > most)).any():
+        raise ValueError(
+            f"{path}: -t 4 takes lines of `label 0:NUMBER 1:K(x,x1) 2:K(x,x2) ...`, where NUMBER "
+            f"is the row's own, from 1 to {most}. Row {is_bad.argmax() + 1} has none such."
+        )
+    return numbers.astype(int)
+
+
+def kernel_values(rows: csr_array, indices: np.ndarray) -> np.ndarray:
+    """The columns of those indices, as an array. Its cost does not follow the highest index."""
+    every = np.union1d(rows.indices, indices)
+    return keep_columns(rows, every)[:, np.searchsorted(every, indices)].toarray()
 
 
 def keep_columns(rows: Any, indices: np.ndarray) -> Any:
@@ -95,12 +124,10 @@ def _class_weights(given: list[tuple[int, float]], classes: Any) -> dict[int, fl
 
 def folds(problem: Problem, count: int) -> PredefinedSplit:
     """Shuffled folds, the same each time, with each class dealt evenly among them."""
-    order = np.random.RandomState(0).permutation(len(problem.y))
-    if problem.classes is not None:
-        order = order[np.argsort(problem.y[order], kind="stable")]
-    if count > len(order):
+    labels = np.zeros(len(problem.y)) if problem.classes is None else problem.y
+    if count > len(labels):
         warnings.warn("there are more folds than rows, so each row is one fold.", stacklevel=1)
-    return PredefinedSplit(np.argsort(order) % min(count, len(order)))
+    return PredefinedSplit(deal(labels, min(count, len(labels)), np.random.RandomState(0)))
 
 
 @contextlib.contextmanager

@@ -16,12 +16,12 @@ def run(options: argparse.Namespace) -> None:
     if options.s == 2:
         raise ValueError("-s 2 has no labels to score a search by. Use `jaxsvm train -s 2`.")
     problem, grid = read_problem(options), {}
-    if "C" in problem.estimator.get_params():
+    if options.log2c and "C" in problem.estimator.get_params():
         grid["C"] = options.log2c
-    if "gamma" in KERNEL_NAMES[options.t].positive:
+    if options.log2g and "gamma" in KERNEL_NAMES[options.t].positive:
         grid["gamma"] = options.log2g
     if not grid:
-        raise ValueError(f"-s 1 -t {options.t} has no C or gamma to search. Use `jaxsvm train -v`.")
+        raise ValueError("These flags leave no C or gamma to search. Use `jaxsvm train -v`.")
     is_error = is_regressor(problem.estimator)
     search = jaxsvm.GridSearchCV(
         problem.estimator, grid, scoring="neg_mean_squared_error" if is_error else "accuracy",

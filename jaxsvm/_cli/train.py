@@ -12,12 +12,13 @@ from jaxsvm._cli.problem import Problem, folds, naming, read_problem
 from jaxsvm._files.archive import Fields
 from jaxsvm._files.data import move_columns
 from jaxsvm._files.estimator import estimator_fields
-from jaxsvm._files.libsvm import kernel_type, write_libsvm
+from jaxsvm._files.libsvm import write_libsvm
 from jaxsvm._files.native import write_fields
+from jaxsvm._sklearn.kernels import libsvm_name
 
 
 def run(options: argparse.Namespace) -> None:
-    problem = read_problem(options, C=options.c, gamma=options.g)
+    problem = read_problem(options)
     if options.v:
         with naming(options.data):
             _cross_validate(problem, options.v)
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     with naming(options.data):
         problem.estimator.fit(problem.X, problem.y)
     fields = _in_terms_of_file(problem)
-    is_libsvm = kernel_type(fields["kernel"]) is not None
+    is_libsvm = libsvm_name(fields["kernel"]) is not None
     (write_libsvm if is_libsvm else write_fields)(fields, path)
     if not options.q:
         print(f"optimization finished, #iter = {np.sum(fields['n_iter'])}")
@@ -41,20 +42,27 @@ def _in_terms_of_file(problem: Problem) -> Fields:
     """The fitted estimator's fields, with the data file's own columns and labels."""
     fields, first = estimator_fields(problem.estimator), min(1, int(problem.indices[0]))
     vectors, width = fields["support_vectors"], int(problem.indices[-1]) + 1 - first
+    if vectors is None:
+        fields["support"] = problem.indices[fields["support"]] - 1
+    else:
+        fields["support_vectors"] = move_columns(
+            vectors, problem.indices[vectors.indices] - first, width
+        )
+    if problem.classes is not None and len(problem.classes) == 2:
+        # LIBSVM lists the first row's label first, except that +1 goes before −1.
+        is_reversed = problem.y[0] == 1 or problem.classes.tolist() == [-1, 1]
+        fields["labels"] = problem.classes[:: -1 if is_reversed else 1]
     parameters = fields["parameters"]
     if problem.classes is not None and parameters["class_weight"]:
         weights = parameters["class_weight"].values()
         parameters["class_weight"] = dict(zip(problem.classes.tolist(), weights, strict=True))
-    return fields | {
-        "support_vectors": move_columns(vectors, problem.indices[vectors.indices] - first, width),
-        "n_features": width,
-        "first_index": first,
-        "classes": problem.classes,
-    }
+    return fields | {"n_features": width, "first_index": first, "classes": problem.classes}
 
 
 def _cross_validate(problem: Problem, count: int) -> None:
-    predicted = cross_val_predict(problem.estimator, problem.X, problem.y, cv=folds(problem, count))
+    method = "predict_proba" if hasattr(problem.estimator, "predict_proba") else "predict"
+    predicted = cross_val_predict(*problem[:3], cv=folds(problem, count), method=method)
+    predicted = predicted.argmax(axis=1) if predicted.ndim == 2 else predicted
     if is_regressor(problem.estimator):
         for name, value in report.regression_scores(predicted, problem.y).items():
             print(f"Cross Validation {name} = {value:g}")

@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,21 +20,57 @@ from jaxsvm._files.atomic import AnyPath
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def read_data(path: AnyPath) -> tuple[csr_array, np.ndarray]:
-    """The rows and labels of a data file. Column j holds index j, whatever the lowest index is."""
+def read_data(path: AnyPath) -> tuple[csr_array, np.ndarray | None]:
+    """The rows of a data file, and their labels if they have any. Column j holds index j."""
     opener = _OPENERS.get(Path(path).suffix, open)
     with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
         try:
             lines = file.readlines()
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise ValueError(f"{path}: cannot be read: {error}") from error
-    try:
-        rows, labels = parse_rows(lines)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    if not len(labels):
+    if not (first := next(filter(None, map(_content, lines)), "")):
         raise ValueError(f"{path}: there are no rows of data.")
-    return rows, labels
+    has_labels = not re.match(r"\d+:", first)
+    try:
+        rows, labels = parse_rows(lines if has_labels else _with_labels(lines))
+    except ValueError as error:
+        raise ValueError(f"{path}: {_other_format(lines) or error}") from error
+    return rows, labels if has_labels else None
+
+
+def _content(line: str) -> str:
+    return line.partition("#")[0].strip()
+
+
+def _with_labels(lines: list[str]) -> list[str]:
+    """Rows that have no labels, with one of 0."""
+    used = [i for i, line in enumerate(lines) if _content(line)]
+    for i in range(used[0], used[-1]):
+        if not lines[i].strip():
+            raise ValueError(
+                f"line {i + 1} is blank, which without labels may be a row of zeros. Remove it, or "
+                "write 1:0."
+            )
+    for i in (i for i in used if ":" not in lines[i].split()[0]):
+        raise ValueError(f"line {i + 1} starts with a label, and line {used[0] + 1} does not.")
+    return [f"0 {line}" if _content(line) else line for line in lines]
+
+
+def _other_format(lines: list[str]) -> str | None:
+    """What to do with a file that is not in LIBSVM's format at all."""
+    start = list(itertools.islice(filter(None, map(_content, lines)), 20))
+    if "\0" in start[0] or "\0" in start[-1]:
+        return "is not UTF-8 text. Save it as that, in lines of `label index:value ...`."
+    words = [word for line in start for word in line.split()]
+    if any(re.fullmatch(r"\d+:[^,;:]+", word) for word in words) or not re.search(
+        r"[,;|\s]", start[-1]
+    ):
+        return None
+    return (
+        "looks like a CSV table, and the commands read only LIBSVM's lines of `label index:value "
+        "...`. Read it in Python, and convert it with sklearn.datasets.dump_svmlight_file(X, y, "
+        "path, zero_based=False)."
+    )
 
 
 def parse_rows(lines: Sequence[str], first_number: int = 1) -> tuple[csr_array, np.ndarray]:

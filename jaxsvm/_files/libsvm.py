@@ -1,7 +1,8 @@
 """LIBSVM's model file.
 
 Its decision values are Σ coef·K − rho, and a positive one favours the label that is listed first.
-With two classes an estimator's favours `classes_[1]`, so that label is written first.
+With two classes an estimator's favours `classes_[1]`, so listing that label first keeps
+the signs.
 """
 
 import dataclasses
@@ -18,21 +19,14 @@ from jaxsvm._files.atomic import AnyPath, replacing
 from jaxsvm._files.data import move_columns, parse_rows
 from jaxsvm._files.estimator import ESTIMATORS, build_estimator, estimator_fields
 from jaxsvm._files.native import naming_damage
-from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES, Precomputed
+from jaxsvm._sklearn.kernels import LIBSVM_KERNELS, libsvm_name, libsvm_settings
 
 _SVM_TYPES = dict(
     zip(["c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr"], ESTIMATORS, strict=True)
 )
-# LIBSVM's names and ours, in the order of its -t.
-KERNEL_TYPES = {
-    "linear": "linear",
-    "polynomial": "poly",
-    "rbf": "rbf",
-    "sigmoid": "sigmoid",
-    "precomputed": "precomputed",
-}
-_KERNEL_FIELDS = {"degree": int, "gamma": float, "coef0": float}
+# Our names and LIBSVM's.
+_KERNEL_TYPES = {name: name for name in LIBSVM_KERNELS} | {"poly": "polynomial"}
 
 
 def save_libsvm(estimator: Any, path: AnyPath, *, zero_based: bool = False) -> None:
@@ -72,36 +66,43 @@ def load_libsvm(path: AnyPath, n_features: int | None = None, *, zero_based: boo
         return build_estimator(fields | {"n_features": width})
 
 
-def kernel_type(kernel: Kernel) -> str | None:
-    """LIBSVM's name for the kernel, or None if it has no such kernel."""
-    names = (theirs for theirs, ours in KERNEL_TYPES.items() if type(kernel) is KERNEL_NAMES[ours])
-    return None if np.ndim(getattr(kernel, "gamma", 0)) else next(names, None)
-
-
 def write_libsvm(fields: Fields, path: AnyPath) -> None:
     kernel, classes, counts = fields["kernel"], fields["classes"], fields["n_support"]
-    if kernel_type(kernel) is None or fields["n_features"] is None:
+    if (name := libsvm_name(kernel)) is None or fields["n_features"] is None:
         raise ValueError(
             f"LIBSVM has no kernel like {fields['parameters']['kernel']!r}: only linear, "
             "polynomial, RBF and sigmoid with one gamma, and precomputed. Use jaxsvm.save."
         )
-    order = np.arange(len(fields["support"]))
-    header: Fields = {
+    order, k = np.arange(len(fields["support"])), 2 if classes is None else len(classes)
+    coef, rho, prob_b = fields["dual_coef"], 0 - fields["intercept"], fields["prob_b"]
+    labels = None if classes is None else _whole_labels(listed_labels(fields))
+    if labels and k == 2 and labels[0] == classes[0]:
+        coef, rho = -coef, -rho
+    elif labels and k == 2:
+        order, counts = np.roll(order, counts[1]), counts[::-1]
+        prob_b = None if prob_b is None else -prob_b
+    header = {
         "svm_type": list(_SVM_TYPES)[list(ESTIMATORS).index(fields["estimator"])],
-        "kernel_type": kernel_type(kernel),
-        **{k: kind(getattr(kernel, k)) for k, kind in _KERNEL_FIELDS.items() if k in vars(kernel)},
-        "nr_class": max(2, len(counts)),
+        "kernel_type": _KERNEL_TYPES[name],
+        **libsvm_settings(kernel),
+        "nr_class": k,
         "total_sv": len(order),
-        "rho": 0 - fields["intercept"],
+        "rho": rho if k > 1 else [],
+        "label": labels,
+        "probA": fields["prob_a"] if k > 1 else None,
+        "probB": prob_b if k > 1 else None,
+        "nr_sv": labels and counts,
     }
-    if classes is not None:
-        labels = _whole_labels(classes)
-        if len(labels) == 2:
-            labels, order, counts = labels[::-1], np.roll(order, counts[1]), counts[::-1]
-        header |= {"label": labels, "nr_sv": counts}
-    lines = [f"{key} {_words(value)}\n" for key, value in header.items()]
+    lines = [f"{key} {_words(value)}\n" for key, value in header.items() if value is not None]
+    vectors = _lines(fields | {"dual_coef": coef}, order)
     with replacing(path) as file:
-        file.writelines(map(str.encode, itertools.chain(lines, ["SV\n"], _lines(fields, order))))
+        file.writelines(map(str.encode, itertools.chain(lines, ["SV\n"], vectors)))
+
+
+def listed_labels(fields: Fields) -> np.ndarray:
+    """The classes in the order of a model file. An estimator may hold two in the other order."""
+    classes = fields["classes"]
+    return fields.get("labels", classes[::-1] if len(classes) == 2 else classes)
 
 
 def _whole_labels(classes: np.ndarray) -> list[int]:
@@ -142,7 +143,7 @@ def read_libsvm(path: AnyPath) -> Fields:
         file.seek(0)
         lines = file.readlines()
         end = next((i for i, line in enumerate(lines) if line.strip() == "SV"), None)
-        if end is None or not lines[-1].endswith("\n"):
+        if end is None:
             raise ValueError("it ends early")
         header = {words[0]: words[1:] for words in map(str.split, lines[:end]) if words}
         return _fields(header, lines[end + 1 :], end + 2)
@@ -154,28 +155,37 @@ def _fields(header: dict[str, list[str]], lines: list[str], first_number: int) -
         require(len(values) == count and np.isfinite(values).all(), key)
         return values
 
-    estimator, name = _SVM_TYPES[header["svm_type"][0]], KERNEL_TYPES[header["kernel_type"][0]]
+    estimator = _SVM_TYPES[header["svm_type"][0]]
+    name = {theirs: ours for ours, theirs in _KERNEL_TYPES.items()}[header["kernel_type"][0]]
     names = [field.name for field in dataclasses.fields(KERNEL_NAMES[name])]  # type: ignore[arg-type]
-    settings = {key: numbers(key, _KERNEL_FIELDS[key], 1).item() for key in names}
+    settings = {key: numbers(key, int if key == "degree" else float, 1).item() for key in names}
     kernel = KERNEL_NAMES[name](**settings)
     k, size = (numbers(key, int, 1).item() for key in ("nr_class", "total_sv"))
-    if k == 1:
-        raise Refusal("the model was trained on one class. Train on two or more, or with -s 2.")
-    require(len(header["rho"]) == k * (k - 1) // 2, "rho")
+    is_classifier, n_pairs = estimator.endswith("SVC"), k * (k - 1) // 2
+    require(k == 2 or (is_classifier and (k > 2 or (k, size) == (1, 0))), "nr_class")
+    intercept = 0 - numbers("rho", float, n_pairs)
     refuse_too_many_classes(k)
-    intercept = 0 - numbers("rho", float, k * (k - 1) // 2)
     coef, vectors = _support(lines, k, size, first_number)
 
     classes, counts, order = None, np.array([size]), np.arange(size)
-    if estimator.endswith("SVC"):
-        classes, counts = numbers("label", int, k), numbers("nr_sv", int, k)
+    labels = prob_a = prob_b = None
+    if is_classifier:
+        labels = classes = numbers("label", int, k)
+        counts = numbers("nr_sv", int, k)
+        if "probA" in header or "probB" in header:
+            prob_a, prob_b = numbers("probA", float, n_pairs), numbers("probB", float, n_pairs)
+            settings["probability"] = True
         require(len(set(classes)) == k, "label")
         require(counts.min() >= 0 and counts.sum() == size, "nr_sv")
         # Two classes are sorted, since scikit-learn's scorers take the larger as positive.
         if k == 2 and classes[0] > classes[1]:
             classes, order, counts = classes[::-1], np.roll(order, counts[1]), counts[::-1]
+            prob_b = None if prob_b is None else -prob_b
         elif k == 2:
             coef, intercept = -coef, -intercept
+        elif k == 1:  # no pair, but an estimator has at least one line
+            coef, intercept = np.zeros((0, 1)), np.zeros(1)
+            prob_a = prob_b = None if prob_a is None else intercept
     vectors, support, shape = vectors[order], np.arange(size), (max(1, size), vectors.shape[1])
     if isinstance(kernel, Precomputed):
         require(np.all(np.diff(vectors.indptr) == 1) and np.all(vectors.data < 2**31), "SV")
@@ -187,15 +197,18 @@ def _fields(header: dict[str, list[str]], lines: list[str], first_number: int) -
         "kernel": kernel,
         "n_rows": shape[0],
         "n_features": shape[1],
-        "first_index": 0,
+        "first_index": int(vectors is None),  # a precomputed kernel's index 0 is the row's number
         "feature_names": None,
         "classes": classes,
+        "labels": labels,
         "class_weight": np.ones(k),
         "support": support,
         "n_support": counts,
         "support_vectors": vectors,
         "dual_coef": coef[order].T,
         "intercept": intercept,
+        "prob_a": prob_a,
+        "prob_b": prob_b,
         "n_iter": 0,
         "converged": True,
     }
@@ -210,4 +223,10 @@ def _support(lines: list[str], k: int, size: int, first_number: int) -> tuple[np
     coef = np.array([line[: k - 1] for line in words], float).reshape(size, k - 1)
     require(np.isfinite(coef).all(), "SV")
     rows = [" ".join(["0", *line[k - 1 :]]).rstrip() + "\n" for line in words]
-    return coef, parse_rows(rows, first_number)[0]
+    vectors = parse_rows(rows, first_number)[0]
+    if size > 1 and not lines[-1][-1].isspace():
+        # An editor may have trimmed the end, so only a last line that stands out counts as cut.
+        ends = np.where(np.diff(vectors.indptr), np.r_[-1, vectors.indices][vectors.indptr[1:]], -1)
+        if ends[-1] < ends[:-1].min():
+            raise ValueError("its last line stops early; if it is whole, end it with a newline")
+    return coef, vectors

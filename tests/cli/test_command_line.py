@@ -12,7 +12,9 @@ import pytest
 from libsvm import svmutil
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
+from sklearn.datasets import load_svmlight_file
 from sklearn.model_selection import cross_val_predict, cross_val_score
+from sklearn.preprocessing import MinMaxScaler
 
 import jaxsvm as js
 from jaxsvm import _cli
@@ -69,6 +71,8 @@ def run(capsys):
         ("", TWO),
         ("-c 8 -g 2 -w-1 0.1 -w1 3 -h 0 -m 50 -b 0", TWO),
         ("-c 1000 -g 1", FOUR),
+        ("-s 0 -n 0 -p -1 -d -1", TWO),
+        ("-s 2 -c 0", TWO),
         ("-s 1 -n 0.3", TWO),
         ("-s 2 -n 0.2", TWO),
         ("-s 3 -p 0.2 -c 2", TARGET),
@@ -163,6 +167,92 @@ def test_cross_validation_and_search_match_scikit_learn_on_the_same_folds(run):
     assert score == f"Cross Validation Accuracy = {max(expected):g}%"
 
 
+def test_null_keeps_a_parameter_out_of_the_search(run):
+    cv = folds(read_problem(parse(["train", "train"])), 5)
+    expected = 100 * cross_val_score(svm.SVC(C=4, gamma=3), X, TWO, cv=cv).mean()
+    score = f"Cross Validation Accuracy = {expected:g}%\n"
+    assert run("search -q -log2c 2,2,1 -log2g null -g 3 train").out == f"Best: -c 4\n{score}"
+    assert run("search -q -log2c null -c 4 -log2g 1,1,1 train").out.startswith("Best: -g 2\n")
+
+
+@pytest.mark.parametrize("y", [TWO, -TWO, TWO + 1, 1 - TWO, FOUR])
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_probabilities_have_libsvms_values_and_layout(y, is_ours, run):
+    write("train", X, y)
+    theirs = libsvm_model("-b 1")
+    run("train -b 1 train model") if is_ours else svmutil.svm_save_model("model", theirs)
+    run("predict -b 1 test model out")
+    rows, model = svmutil.svm_read_problem("test"), svmutil.svm_load_model("model")
+    labels, _, probabilities = svmutil.svm_predict(*rows, model, "-q -b 1")
+    header, *lines = Path("out").read_text().splitlines()
+    assert header.split() == ["labels", *map(str, theirs.get_labels())]
+    assert_allclose(np.loadtxt(lines), np.column_stack([labels, probabilities]), rtol=1e-5)
+    assert "-b 1 would write" in run("predict test model out").out
+    assert_array_equal(np.loadtxt("out"), libsvm_predictions("test", "model"))
+
+
+@pytest.mark.parametrize(("flags", "y"), [("", FOUR), ("-s 3", TARGET), ("-s 3 -p 99", TARGET)])
+def test_a_precomputed_kernel_on_some_of_its_rows(flags, y, run):
+    chosen = np.random.default_rng(0).permutation(48)[:40]
+    write("train", np.c_[chosen + 1, X[chosen] @ X.T + 1], y[chosen], range(49))
+    write("test", np.c_[np.ones(100), Z @ X.T + 1], GUESSES, range(49))
+    run(f"train -t 4 -e 1e-7 {flags} train model")
+    run("predict test model out")
+    kind = svm.SVR(epsilon=99 if "-p" in flags else 0.1) if flags else svm.SVC()
+    expected = kind.set_params(kernel="linear", tol=1e-7).fit(X[chosen], y[chosen]).predict(Z)
+    assert np.mean(abs(np.loadtxt("out") - expected) < 1e-3) > 0.9  # tied votes may differ
+    rows = svmutil.svm_read_problem("test")
+    theirs = svmutil.svm_predict(*rows, svmutil.svm_load_model("model"), "-q")[0]
+    assert_allclose(np.loadtxt("out"), theirs, atol=1e-10)
+    assert "Cross Validation" in run(f"train -t 4 -v 2 {flags} train").out
+    if "-p" not in flags:
+        write("test", Z, GUESSES)
+        assert "These end at 3" in run("predict test model out", 1).err
+
+
+def test_rows_without_labels_get_predictions_and_no_score(run):
+    run("train train")
+    run("predict test train.model expected")
+    write("test", Z, [""] * 100)
+    assert run("predict test train.model out") == ("", "")
+    assert Path("out").read_text() == Path("expected").read_text()
+
+
+# What svm-scale of LIBSVM 3.24 prints and saves for these rows.
+UNSCALED = "1 1:2 2:5 4:-1\n-1 1:4 2:5\n0.5 1:3.1 2:5 4:3\n"
+SCALED = {
+    "": ("1 1:-1 4:-1 \n-1 1:1 4:-0.5 \n0.5 1:0.1 4:1 \n", "x\n-1 1\n1 2 4\n4 -1 3\n"),
+    "-l 0 -u 2 -y -2 0": (
+        "0 \n-2 1:2 4:0.5 \n-0.5 1:1.1 4:2 \n",
+        "y\n-2 0\n-1 1\nx\n0 2\n1 2 4\n4 -1 3\n",
+    ),
+}
+
+
+@pytest.mark.parametrize("flags", SCALED)
+def test_scale_prints_and_saves_what_svm_scale_does(flags, run):
+    Path("data").write_text(UNSCALED)
+    assert (run(f"scale {flags} -s ranges data").out, Path("ranges").read_text()) == SCALED[flags]
+    assert run("scale -r ranges data").out == SCALED[flags][0]
+
+
+def test_scale_applies_saved_ranges_to_other_rows(run):
+    Path("ranges").write_bytes(SCALED[""][1].replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("data").write_text("1:6 2000000000:1\n1:3 4:1\n")
+    out, err = run("scale -r ranges data")
+    assert out == "1:3 4:-0.5 \n1:0\n" and "such as 2000000000. They are scaled to 0" in err
+    Path("ranges").write_text("x\n-1 1\n1 2\n")
+    assert "ranges: line 3: expected `index least most`" in run("scale -r ranges data", 1).err
+
+
+def test_scale_matches_scikit_learns_scaler(run):
+    run("scale -s ranges train")
+    Path("scaled").write_text(run("scale -r ranges test").out)
+    rows, labels = load_svmlight_file("scaled")
+    assert_allclose(rows.toarray(), MinMaxScaler((-1, 1)).fit(X).transform(Z), atol=1e-5)
+    assert_array_equal(labels, GUESSES)
+
+
 def test_search_defaults_to_the_practical_guides_grid():
     options = parse(["search", "train"])
     assert np.log2(options.log2c).tolist() == list(range(-5, 16, 2))
@@ -177,8 +267,13 @@ def test_search_defaults_to_the_practical_guides_grid():
         ("1 1:1\n-1 5:1 2:1\n", "", "line 2: .*sorted"),
         ("1 1:1\n-1 1:nan\n", "", "line 2: a value is NaN"),
         ("1 1:1\n-1 99999999999:1\n", "", "line 2: an index is above"),
-        ("1 0.5 0.7\n", "", "line 1: a feature has no colon"),
-        ("1,0.5,0.7\n", "", "line 1: .*label index:value"),
+        ("1 1:0.5 0.7\n", "", "line 1: a feature has no colon"),
+        ("1 0.5 0.7\n", "", "CSV table.*dump_svmlight_file"),
+        ("1,0.5,0.7\n", "", "CSV table.*dump_svmlight_file"),
+        ("label;time\n1;2020-01-01 12:30:00\n", "", "CSV table.*dump_svmlight_file"),
+        ("1:1\n1:2\n", "", "the rows have no labels"),
+        ("1:1\n1 1:2\n", "", "line 2 starts with a label, and line 1 does not"),
+        ("1:1\n\n1:2\n", "-s 2", "line 2 is blank"),
         ("1\n-1\n", "", "no row has a feature"),
         ("1 1:1\n1 1:2\n", "", "use -s 2"),
         ("0.5 1:1\n1 1:2\n", "", "use -s 3"),
@@ -205,9 +300,16 @@ def test_bad_data_gives_one_line_and_leaves_the_model(content, flags, message, r
         ("predict test train.model test", 1, "test: is also an input"),
         ("predict test cut out", 1, "cut: the model file is truncated"),
         ("search -s 2 train", 1, "no labels"),
-        ("train -b 1 train", 2, "CalibratedClassifierCV"),
-        ("predict -b 1 test train.model out", 2, "CalibratedClassifierCV"),
-        ("train -t 4 train", 2, "kernel='precomputed'"),
+        ("train -s 3 -b 1 train", 2, "regression and one-class models have no probabilities"),
+        ("predict -b 1 test train.model out", 1, "no class probabilities. Train with -b 1"),
+        ("train -t 4 train", 1, "label 0:NUMBER"),
+        ("train -s 1 -n 0 train", 2, "-n: expected a number above 0"),
+        ("search -log2c null -log2g null train", 1, "no C or gamma to search"),
+        ("scale -l 1 train", 2, "-l must be below -u"),
+        ("scale -y 1 train", 2, "-y: expected a finite number"),
+        ("scale -s new -r old train", 2, "cannot be used together"),
+        ("scale -s test train", 1, "test: exists and is not a range file"),
+        ("scale -r test train", 1, "test: this is not a range file"),
         ("train -c -1 train", 2, "-c: expected a number above 0"),
         ("train -v 1 train", 2, "2 or more folds"),
         ("train -w 5 train", 2, "as in -w1 5"),

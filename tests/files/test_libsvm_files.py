@@ -115,10 +115,44 @@ def test_labels_that_libsvm_lacks_are_refused(labels, path):
         js.save_libsvm(js.SVC().fit(X, np.take(labels, TWO > 2)), path)
 
 
+@pytest.mark.parametrize("y", [TWO, 9 - TWO, FOUR], ids=["a", "b", "four"])
+def test_probabilities_both_ways(y, path):
+    def assert_same_probabilities(estimator):
+        model = svmutil.svm_load_model(path)
+        theirs = np.array(svmutil.svm_predict([], Z.tolist(), model, "-q -b 1")[2])
+        columns = [list(estimator.classes_).index(label) for label in model.get_labels()]
+        assert_allclose(estimator.predict_proba(Z)[:, columns], theirs, atol=1e-10)
+
+    train(path, y, "-b 1")
+    assert_same_probabilities(loaded := js.load_libsvm(path))
+    for estimator in (loaded, js.SVC(probability=True).fit(X, y)):
+        js.save_libsvm(estimator, path)
+        assert_same_probabilities(estimator)
+
+
+@pytest.mark.parametrize("flags", ["", "-b 1"])
+def test_a_model_with_one_label_predicts_it(flags, path):
+    train(path, np.full(48, 7), flags)
+    js.save(loaded := js.load_libsvm(path, n_features=3), path + ".jaxsvm")
+    js.save_libsvm(loaded, path)
+    assert svmutil.svm_predict([], [[1.0]], svmutil.svm_load_model(path), "-q")[0] == [7]
+    for model in (loaded, js.load(path + ".jaxsvm"), js.load_libsvm(path, n_features=3)):
+        assert_array_equal(model.predict(Z), 7)
+    assert not flags or loaded.predict_proba(Z[:2]).tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize("trimmed", ["\n", " \n"])
+def test_a_whole_model_needs_no_final_newline(trimmed, tmp_path):
+    train(str(path := tmp_path / "model"), TWO, "")
+    expected = js.load_libsvm(path).decision_function(Z)
+    path.write_text(path.read_text().rstrip(trimmed))
+    assert_array_equal(js.load_libsvm(path).decision_function(Z), expected)
+
+
 def test_damaged_files_are_refused(tmp_path):
     train(str(path := tmp_path / "model"), FOUR, "")
     whole = path.read_text()
-    damaged = [whole[:size] for size in range(0, len(whole), 23)]
+    damaged = [whole[:size] for size in range(0, whole.rindex(":"), 23)]
     damaged += [whole[: whole.rindex("\n", 0, -1) + 1], whole.replace(" 2:", " 2;")]
     for key in ("nr_class", "total_sv", "nr_sv", "svm_type", "kernel_type"):
         damaged.append(whole.replace(f"{key} ", f"{key} 99999999999"))
