@@ -226,7 +226,8 @@ def score_map(
 
     A pipeline's prefix, as in `svc__C`, may be left off. Each cell shows the best score over any
     other parameters, a cell with no score is grey, and a star marks the best. The lowest quarter of
-    the scores share one colour, which leaves the scale to the good ones.
+    the scores share one colour, which leaves the scale to the good ones. A geometric grid's ticks
+    are powers.
 
     >>> grid = [{"C": C, "gamma": 0.1} for C in (1, 10)]
     >>> score_map({"params": grid, "mean_test_score": [0.8, 0.9]}).get_ylabel()
@@ -274,8 +275,28 @@ def _levels(values: list[Any]) -> tuple[list[str], list[int]]:
     """The names of the distinct values, numbers first and rising, and each value's place."""
     keys = [(0, float(v)) if isinstance(v, numbers.Real) else (1, str(v)) for v in values]
     levels = sorted(set(keys))
-    names = [str(value) if is_text else f"{value:.5g}" for is_text, value in levels]
+    names = _number_names(np.array([value for is_text, value in levels if not is_text]))
+    names += [str(value) for is_text, value in levels if is_text]
     return names, [levels.index(key) for key in keys]
+
+
+class _Formula(str):
+    """A tick's name that is our own mathtext, where any other is shown as it is."""
+
+
+def _number_names(values: np.ndarray) -> list[str]:
+    """Powers, if the values are geometric, of the base that gives the most round exponents."""
+    plain = [f"{value:.5g}" for value in values]
+    if len(values) < 3 or not 0 < values[0] < values[-1] < np.inf:
+        return plain
+    steps = np.diff(np.log(values))
+    if not np.allclose(steps, steps[0], rtol=1e-6, atol=0):
+        return plain
+    exponents = {b: np.log(values) / np.log(b) for b in (10, 2, max(2, round(np.exp(steps[0]))))}
+    n_round = {b: np.sum(abs(2 * e - np.round(2 * e)) < 1e-6) for b, e in exponents.items()}
+    base = max(n_round, key=n_round.__getitem__)
+    powers = [_Formula(f"${base}^{{{round(e, 2) + 0:g}}}$") for e in exponents[base]]
+    return list(powers) if n_round[base] > 1 and len(set(powers)) == len(powers) else plain
 
 
 def tuning_history(
@@ -338,6 +359,8 @@ def _colours(count: int) -> list[Any]:
 def _name_ticks(axis: Any, names: list[Any], **style: Any) -> None:
     shown = range(0, len(names), -(-len(names) // _MOST_TICKS))
     axis.set_ticks(shown, [str(names[i]) for i in shown], **style, **_LITERAL)
+    for i, label in zip(shown, axis.get_ticklabels(), strict=False):
+        label.set_parse_math(isinstance(names[i], _Formula))
 
 
 def _legend(ax: Axes, entries: list[tuple[Any, Any]]) -> None:

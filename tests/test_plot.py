@@ -105,6 +105,24 @@ def test_score_map_takes_the_best_of_other_parameters_behind_a_prefix(ax):
     assert cells[row, column] == search.best_score_
 
 
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        ([1 / 32, 1 / 8, 1 / 2, r"$\oops$"], ["$2^{-5}$", "$2^{-3}$", "$2^{-1}$", r"$\oops$"]),
+        (np.logspace(-1, 0, 3), ["$10^{-1}$", "$10^{-0.5}$", "$10^{0}$"]),
+        ([1, 3, 9], ["$3^{0}$", "$3^{1}$", "$3^{2}$"]),
+        ([1, 2, 3], ["1", "2", "3"]),
+        ([0, 1, np.inf], ["0", "1", "inf"]),
+    ],
+)
+def test_score_map_names_a_geometric_grid_by_powers(values, names, ax):
+    params = [{"C": value, "gamma": value} for value in values]
+    plot.score_map({"params": params, "mean_test_score": np.arange(len(values))}, ax=ax)
+    for labels in (ax.get_xticklabels(), ax.get_yticklabels()):
+        assert [label.get_text() for label in labels] == names
+        assert [label.get_parse_math() for label in labels] == ["^" in name for name in names]
+
+
 def test_score_map_leaves_a_failed_candidate_blank(ax):
     params = [{"C": C, "gamma": 1.0} for C in (1, 2)]
     plot.score_map({"params": params, "mean_test_score": [np.nan, 0.5]}, ax=ax)
