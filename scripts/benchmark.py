@@ -42,7 +42,7 @@ def peers_of(job: Job, chosen: list[str]) -> list[str]:
     if job.group in (*BASELINES, "published", "memory", "compile"):
         return []
     is_accelerated = job.model != "OneClassSVM" and job.settings["kernel"] in LIBSVM_KERNELS
-    has_intelex = is_accelerated and job.group not in ("gram", "everyday")
+    has_intelex = is_accelerated and job.group not in ("gram", "everyday", "probability")
     return [peer for peer in chosen if peer == "sklearn" or has_intelex]
 
 

@@ -137,6 +137,7 @@ _ALL = [
     Job("million", "memory", partial(ball, 1_000_000, 8), None, "SVC",
         {"C": 10, "gamma": 0.1, "cache_size": 500}),
     *_again("first-call", *(job.name for job in _FITS)),
+    *_again("probability", "spam", "magic", "letter"),
     _everyday("rfe", 800),
     *map(_everyday, ["curve", "one-hot", "random", "halving"]),
     _everyday("kernels", data="california_housing", model="SVR"),

@@ -22,6 +22,7 @@ TITLES = {
     "published": "Published results",
     "memory": "Peak memory with cache_size=500, on generated data",
     "first-call": "First call: a fit, and a prediction of 2,000 rows (peers are cold too)",
+    "probability": "Fits with probability=True on four fifths of the rows; log loss on the rest",
     "everyday": "Everyday scripts, each run once (the target is half of sklearn's time plus 1 s)",
     "reuse": "Another fit and prediction after a first one; and 5 rows from a loaded model",
     "compile": "A fit with a held-out loss, and its gradient in gamma and C, by rows fitted",
@@ -150,6 +151,19 @@ def first_call_row(job: Job, results: Results, peers: list[str]) -> Row:
     return cold_and_warm(ours) | {"Gap": f"{ours['gap']:.1e}"} | contest(results, peers, "cold")
 
 
+def probability_row(job: Job, results: Results, peers: list[str]) -> Row:
+    ours, theirs = results["jaxsvm"], results.get("sklearn", {})
+    return {
+        "Cold": duration(ours["cold"]),
+        "Warm": duration(ours["warm"]),
+        "sklearn": duration(theirs.get("warm")),
+        "Speed-up": ratio(theirs.get("warm"), ours["warm"]),
+        "Cold speed-up": ratio(theirs.get("cold"), ours["cold"]),
+        "Log loss": f"{ours['loss']:.4f}",
+        "sklearn's log loss": f"{theirs['loss']:.4f}" if theirs else "–",
+    }
+
+
 def everyday_row(job: Job, results: Results, peers: list[str]) -> Row:
     ours, theirs = results["jaxsvm"], results.get("sklearn", {})
     return {
@@ -213,6 +227,7 @@ ROWS = dict.fromkeys(TITLES, timing_row) | {
     "published": published_row,
     "memory": memory_row,
     "first-call": first_call_row,
+    "probability": probability_row,
     "everyday": everyday_row,
     "reuse": reuse_row,
     "compile": compile_row,

@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -22,6 +23,7 @@ from benchmark_reference import kernel_matrix, kkt_gap, svc_objective
 from benchmark_sweep import sweep
 from benchmark_timing import Figures, Trial, estimator_class, make_estimator, repeated, timed
 from sklearn.base import clone
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 
 
@@ -56,6 +58,15 @@ def measure_first_call(job: Job, library: str, X: Any, y: np.ndarray) -> Figures
     trial, Z = Trial(job, library, X, y), repeated(X, 2000)
     figures, _ = timed(lambda: trial.fit().predict(Z), trial.is_ours)
     return figures | {"gap": kkt_gap(job, trial.estimator, X, y)}
+
+
+def measure_probability(job: Job, library: str, X: Any, y: np.ndarray) -> Figures:
+    """Fit four fifths of the rows, and score the probabilities of the rest."""
+    n = len(y) * 4 // 5
+    estimator = make_estimator(job, library, probability=True, random_state=0)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # scikit-learn 1.9's
+        figures, _ = timed(lambda: estimator.fit(X[:n], y[:n]), library == "jaxsvm")
+    return figures | {"loss": log_loss(y[n:], estimator.predict_proba(X[n:]))}
 
 
 def measure_everyday(job: Job, library: str, X: Any, y: np.ndarray) -> Figures:
@@ -132,6 +143,7 @@ _MEASURES = {
     "search": measure_search,
     "memory": measure_memory,
     "first-call": measure_first_call,
+    "probability": measure_probability,
     "everyday": measure_everyday,
     "reuse": measure_reuse,
     "awkward": measure_awkward,
