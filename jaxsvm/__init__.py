@@ -26,6 +26,9 @@ from jaxsvm._kernels.builtin import (
     Precomputed,
     Sigmoid,
 )
+from jaxsvm._kernels.mapped import OnColumns, Periodic, Transformed
+from jaxsvm._kernels.radial import Matern, RationalQuadratic
+from jaxsvm._kernels.weighted import WeightedSum
 from jaxsvm._qp.status import Status
 from jaxsvm._solvers.settings import SMO, ProjectedGradient
 
@@ -44,8 +47,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ANOVA", "RBF", "SMO", "SVC", "SVR", "ChiSquare", "GradientSearchCV", "GridSearchCV",
-    "HistogramIntersection", "Kernel", "Laplacian", "Linear", "Model", "NuSVC", "NuSVR",
-    "OneClassSVM", "Polynomial", "Precomputed", "ProjectedGradient", "Sigmoid", "Status", "cv_loss",
+    "HistogramIntersection", "Kernel", "Laplacian", "Linear", "Matern", "Model", "NuSVC", "NuSVR",
+    "OnColumns", "OneClassSVM", "Periodic", "Polynomial", "Precomputed", "ProjectedGradient",
+    "RationalQuadratic", "Sigmoid", "Status", "Transformed", "WeightedSum", "cv_loss",
     "fit_multiclass", "fit_nu_svc", "fit_nu_svr", "fit_one_class", "fit_svc", "fit_svr", "gram",
     "load", "load_libsvm", "save", "save_libsvm", "stack", "unconstrain",
 ]  # fmt: skip

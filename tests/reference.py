@@ -17,7 +17,7 @@ def _chi_square(x, z):
 
 
 def gram(kernel, X, Z=None):
-    """The Gram matrix of a built-in kernel, or of sums, products and multiples of them."""
+    """The Gram matrix of a built-in kernel, or of any combination of them."""
     X = float64(X)
     Z = X if Z is None else float64(Z)
     name = type(kernel).__name__
@@ -26,7 +26,34 @@ def gram(kernel, X, Z=None):
     def total(term):
         return sum(term(X[:, [k]], Z[:, k], gamma[k]) for k in range(X.shape[1]))
 
+    def matern():
+        s = np.sqrt(2 * kernel.nu * total(lambda x, z, g: g * (x - z) ** 2))
+        return {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + s**2 / 3}[kernel.nu] * np.exp(-s)
+
+    def rational():
+        alpha = float64(kernel.alpha)
+        return (1 + total(lambda x, z, g: g * (x - z) ** 2) / alpha) ** -alpha
+
+    def periodic():
+        period = float64(kernel.period)
+        turns = np.fmod(X[:, None] - Z, period) / period
+        return np.exp(-np.sum(gamma * np.sin(np.pi * turns) ** 2, axis=2))
+
+    def weighted():
+        weights = enumerate(float64(kernel.weights))
+        return sum(weight * gram(kernel.kernels[k], X, Z) for k, weight in weights)
+
     formulas = {
+        "Matern": matern,
+        "RationalQuadratic": rational,
+        "Periodic": periodic,
+        "WeightedSum": weighted,
+        "OnColumns": lambda: gram(kernel.kernel, X[:, kernel.columns], Z[:, kernel.columns]),
+        "Transformed": lambda: gram(
+            kernel.kernel, *(A @ float64(kernel.transform) for A in (X, Z))
+        ),
+        "Offset": lambda: gram(kernel.kernel, X, Z) + float64(kernel.offset),
+        "Power": lambda: gram(kernel.kernel, X, Z) ** kernel.degree,
         "Linear": lambda: X @ Z.T,
         "Polynomial": lambda: ((gamma * X) @ Z.T + float64(kernel.coef0)) ** kernel.degree,
         "Sigmoid": lambda: np.tanh((gamma * X) @ Z.T + float64(kernel.coef0)),

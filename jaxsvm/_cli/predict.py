@@ -20,6 +20,7 @@ from jaxsvm._files.libsvm import listed_labels, read_libsvm
 from jaxsvm._files.native import naming_damage, read_fields
 from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._kernels.builtin import ANOVA
+from jaxsvm._kernels.mapped import Mapped
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,7 +29,8 @@ def run(options: argparse.Namespace) -> None:
     fields = _read_model(options.model)
     rows, actual = read_data(options.data)
     report.check_target(options.output, options.data, options.model)
-    if needs_non_negative_features(fields["kernel"]):
+    is_mapped = any(isinstance(part, Mapped) for part in fields["kernel"].walk())
+    if needs_non_negative_features(fields["kernel"]) and not is_mapped:
         check_not_negative(rows, options.data)
     if options.b and fields.get("prob_a") is None:
         raise ValueError(
@@ -116,7 +118,9 @@ def _on_shared_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, Any]:
     vectors = sp.csr_array(fields["support_vectors"])
     vectors = move_columns(vectors, vectors.indices + first, width + first)
     parts = fields["kernel"].walk()
-    if any(isinstance(part, ANOVA) or np.ndim(getattr(part, "gamma", 0)) for part in parts):
+    if any(
+        isinstance(part, ANOVA | Mapped) or np.ndim(getattr(part, "gamma", 0)) for part in parts
+    ):
         # For these kernels another column would change every prediction, or has no gamma.
         indices = np.arange(first, first + width)
         is_unknown = (rows.indices < first) | (rows.indices > indices[-1])

@@ -10,11 +10,27 @@ import numpy as np
 import scipy.sparse as sp
 
 from jaxsvm._files.archive import PLAIN_DTYPES, Refusal
-from jaxsvm._kernels.base import Kernel, Product, Scaled, Sum
+from jaxsvm._kernels.base import Kernel, Offset, Power, Product, Scaled, Sum
 from jaxsvm._kernels.builtin import KERNEL_NAMES
+from jaxsvm._kernels.mapped import OnColumns, Periodic, Transformed
+from jaxsvm._kernels.radial import Matern, RationalQuadratic
+from jaxsvm._kernels.weighted import WeightedSum
 from jaxsvm._sklearn.parameters import SOLVER_NAMES
 
-_KERNELS = {**KERNEL_NAMES, "sum": Sum, "product": Product, "scaled": Scaled}
+_KERNELS = {
+    **KERNEL_NAMES,
+    "matern": Matern,
+    "rational_quadratic": RationalQuadratic,
+    "periodic": Periodic,
+    "on_columns": OnColumns,
+    "transformed": Transformed,
+    "weighted_sum": WeightedSum,
+    "sum": Sum,
+    "product": Product,
+    "scaled": Scaled,
+    "offset": Offset,
+    "power": Power,
+}
 _BUILT_IN: dict[str, Mapping[str, Any]] = {"kernel": _KERNELS, "solver": SOLVER_NAMES}
 _TAGS = {kind: (tag, name) for tag, kinds in _BUILT_IN.items() for name, kind in kinds.items()}
 _SPARSE_PARTS = ("data", "indices", "indptr")

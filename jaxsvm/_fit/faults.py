@@ -8,6 +8,7 @@ from jaxsvm._fit.training import Training
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.gram import Gram
 from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.mapped import Mapped
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import NO_FAULT, Status
 from jaxsvm._runtime.executors import Array, Scalar, first_that_holds, namespace, on_host
@@ -28,7 +29,7 @@ def of_rows(kernel: Kernel, rows: Rows) -> Scalar:
         is_finite = np.isfinite(values.min(initial=0)) & np.isfinite(values.max(initial=0))
     else:
         is_finite = (values * 0).sum() == 0
-    is_negative = values.min(initial=0) < 0 if needs_non_negative_features(kernel) else False
+    is_negative = needs_non_negative_features(kernel) and kernel.has_negative_feature(rows)
     cases = (~is_finite, Status.INVALID_X), (is_negative, Status.NEGATIVE_FEATURE)
     return first_that_holds(*cases, otherwise=NO_FAULT)
 
@@ -99,9 +100,11 @@ def of_task(
     )
 
 
-def describe_rows(status: Status, rows: Rows, name: str) -> str:
+def describe_rows(status: Status, kernel: Kernel, rows: Rows, name: str) -> str:
     """The status's message, naming the argument and the column at fault."""
     message = status.message
+    if status == Status.NEGATIVE_FEATURE and any(isinstance(k, Mapped) for k in kernel.walk()):
+        return f"{message} That holds for what OnColumns or Transformed passes to such a kernel."
     if status not in (Status.INVALID_X, Status.NEGATIVE_FEATURE, *_SCALE_STATUSES):
         return message
     rows = to_numpy(rows)
@@ -133,7 +136,7 @@ def describe(status: Status, training: Training) -> str:
     if is_traced(training) or not is_visible or has_no_features:
         return status.message
     if status != Status.INFEASIBLE_NU:
-        return describe_rows(status, training.rows, "X")
+        return describe_rows(status, training.kernel, training.rows, "X")
     y, weight = to_numpy((training.y, training.weight))
     sums = np.bincount(np.unique(y, return_inverse=True)[1], weight)
     least, most = sums[sums > 0].min(), sums.max()

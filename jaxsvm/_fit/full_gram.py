@@ -55,7 +55,7 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     if not is_traced(statuses):
         for status, rows, name in zip(statuses.tolist(), (left, right), "XZ", strict=True):
             if status:
-                raise ValueError(faults.describe_rows(Status(status), rows, name))
+                raise ValueError(faults.describe_rows(Status(status), kernel, rows, name))
     return resized(resized(values, len(left)), len(right), axis=1)
 
 

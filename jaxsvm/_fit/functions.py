@@ -183,6 +183,7 @@ def fit(
         raise ValueError(faults.describe(Status(status), training))
 
     rows, y = training.rows, training.y
+    stored: Any
     stored = None if training.kernel.is_precomputed else rows if rows.is_sparse else rows.entries
     if n_classes and not is_traced(y) and getattr(y, "is_fully_addressable", True):
         y = np.asarray(y)  # where a cast compiles nothing

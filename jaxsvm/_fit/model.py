@@ -109,7 +109,7 @@ class Model(Record):
         values, status = self.evaluate(queries, as_labels)
         worst: Scalar
         if not is_traced(status) and (worst := np.max(np.asarray(status))):
-            raise ValueError(faults.describe_rows(Status(worst), queries, "Z"))
+            raise ValueError(faults.describe_rows(Status(worst), self.kernel, queries, "Z"))
         return values
 
     def evaluate(self, queries: Rows, as_labels: bool) -> tuple[Array, Array]:

@@ -48,6 +48,9 @@ class DenseRows(Rows):
     def astype(self, dtype: Any) -> Self:
         return self if self.dtype == dtype else type(self)(self.values.astype(dtype))
 
+    def mapped(self, function: Callable[[Array], Array]) -> Self:
+        return type(self)(function(self.values))
+
     def total(self, function: Callable[[Array], Array], weights: Array) -> Array:
         terms = function(self.values)
         is_on_host = namespace(terms, weights) is np

@@ -98,6 +98,16 @@ class SparseRows(Rows):
             return self
         return self.replace(values=self.values.astype(dtype))
 
+    def mapped(self, function: Callable[[Array], Array]) -> DenseRows:
+        return DenseRows(self._map_groups(lambda rows: function(rows.as_array())))
+
+    def on_columns(self, columns: Array) -> Self:
+        """The other columns' entries stay in their places, as zeros."""
+        xp, order = namespace(self.columns), np.argsort(columns).astype(np.int32)
+        places = xp.take(order, xp.searchsorted(columns[order], self.columns), mode="clip")
+        values = xp.where(xp.take(columns, places) == self.columns, self.values, 0)
+        return self.replace(values=values, columns=places, width=len(columns))
+
     def terms_per_row(self) -> Array:
         return self.lengths
 
@@ -213,7 +223,8 @@ class SparseRows(Rows):
             return lax.fori_loop(0, len(rows), add_row, start)
 
         start = jnp.broadcast_to(at_zero, (len(self), *at_zero.shape))
-        if not current_device().is_cpu or at_zero.size < SMALLEST_KERNEL_LOOP:
+        # With one column XLA would find the columns unused, and abort.
+        if not current_device().is_cpu or at_zero.size < SMALLEST_KERNEL_LOOP or self.width == 1:
             return self._fold(add_chunks, start)
         # On a CPU, XLA vectorises the slice of a row but not a gather of several.
         return as_one_kernel(add_rows, self, tables, start)

@@ -1,5 +1,6 @@
 """The kernel base class, and kernels made of other kernels."""
 
+import dataclasses
 import functools
 import numbers
 import operator
@@ -57,8 +58,11 @@ class Kernel(Record):
                 setattr(cls, name, getattr(Kernel, name))
 
     def __post_init__(self) -> None:
-        for name in self._children:
-            vars(self)[name] = _as_float(getattr(self, name))
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if (name := field.name) in self._children:
+                is_own = type(self).__module__.startswith("jaxsvm.")
+                is_float = is_own or name in self.positive or "float" in str(field.type)
+                vars(self)[name] = _as_leaves(getattr(self, name), is_float)
         for name in self._static:  # JAX hashes these
             if isinstance(value := getattr(self, name), list):
                 vars(self)[name] = tuple(value)
@@ -105,6 +109,11 @@ class Kernel(Record):
         """Whether every Gram matrix that a fit accepts is sure to be. No leaf may be traced."""
         return False
 
+    def has_negative_feature(self, rows: Rows) -> Scalar:
+        """Whether a formula that needs features ≥ 0 would be given one below."""
+        is_needed = any(part.needs_non_negative_features for part in self.walk())
+        return rows.entries.min(initial=0) < 0 if is_needed else np.False_
+
     def walk(self) -> Iterator["Kernel"]:
         """This kernel and all the kernels inside it."""
         yield self
@@ -114,12 +123,14 @@ class Kernel(Record):
                     yield from part.walk()
 
     def __add__(self, other: Any) -> "Kernel":
+        if isinstance(other, numbers.Real | Array):
+            return Offset(self, other)
         return Sum(self, as_kernel(other)) if callable(other) else NotImplemented
 
     def __radd__(self, other: Any) -> "Kernel":
         if isinstance(other, int) and other == 0:  # the start of `sum(kernels)`
             return self
-        return Sum(as_kernel(other), self) if callable(other) else NotImplemented
+        return Sum(as_kernel(other), self) if callable(other) else self.__add__(other)
 
     def __mul__(self, other: Any) -> "Kernel":
         if isinstance(other, numbers.Real | Array):
@@ -127,6 +138,19 @@ class Kernel(Record):
         return Product(self, as_kernel(other)) if callable(other) else NotImplemented
 
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> "Kernel":
+        return self * (1 / other) if isinstance(other, numbers.Real | Array) else NotImplemented
+
+    def __pow__(self, degree: Any) -> "Kernel":
+        return Power(self, degree)
+
+    def __getitem__(self, member: Any) -> "Kernel":
+        """A member of a `stack`, or several."""
+        length = stack_length(self)
+        if not is_traced(member):  # JAX clamps an index that is out of range, where NumPy raises
+            member = np.arange(length)[member]
+        return jax.tree.map(lambda x: namespace(x, member).asarray(x)[member], self)
 
     def __eq__(self, other: object) -> bool:
         if self is other:
@@ -143,24 +167,53 @@ def is_kernel(value: Any) -> bool:
     return isinstance(value, Kernel)
 
 
-def _as_float(value: Any) -> Any:
+def _as_leaves(value: Any, is_float: bool) -> Any:
+    """A field as JAX can trace it. Integer arrays may be indices, unless the field `is_float`."""
     if isinstance(value, int | np.number):
         return float(value)
     is_list = isinstance(value, list | tuple) and value and all(map(np.isscalar, value))
     if is_list or (hasattr(value, "__array__") and not isinstance(value, jax.Array)):
         value = np.array(value)  # a copy, so that later changes do not reach a fitted model
-    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.integer):
-        return value.astype(float)
+    if isinstance(value, Array):
+        is_integer = jnp.issubdtype(value.dtype, jnp.integer)
+        return value.astype(float) if is_float and is_integer else value
+    if any(map(callable, jax.tree.leaves(value))):  # such as a network's activation
+        return jax.tree.map(lambda x: jax.tree_util.Partial(x) if callable(x) else x, value)
     return value
 
 
+def whole_degree(degree: Any) -> int:
+    if not (isinstance(degree, int | float | np.number) and degree >= 0 and float(degree) % 1 == 0):
+        raise ValueError(f"degree must be a whole number that is not traced; got {degree!r}.")
+    return int(degree)
+
+
+def power(base: Array, degree: int) -> Array:
+    """By squaring, which NumPy's `**` does not do."""
+    if degree <= 1:
+        return base**degree
+    half = power(base * base, degree // 2)
+    return half * base if degree % 2 else half
+
+
+def scalar_like(values: Array, scalar: Scalar, name: str) -> Array:
+    """A parameter in the precision of the values that it meets."""
+    if np.ndim(scalar):
+        raise ValueError(
+            f"{name} must be a scalar, not shape {np.shape(scalar)}. "
+            "Use jax.vmap over stacked kernels."
+        )
+    xp = namespace(scalar, values)
+    return xp.asarray(scalar, xp.result_type(values, 1.0))
+
+
 class Function(Kernel):
-    """A plain function of two points, used as a kernel."""
+    """A plain function: of two points as a kernel, or of one as a kernel's transform."""
 
-    function: Callable[[Array, Array], Array]
+    function: Callable[..., Array]
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self.function(x, z)
+    def __call__(self, *points: Array) -> Array:  # type: ignore[override]
+        return self.function(*points)
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
@@ -247,6 +300,11 @@ class Combination(Kernel):
         known = [size for size in sizes if size is not None]
         return abs(self.combine(*known)) * 2 if len(known) == len(sizes) else None
 
+    def has_negative_feature(self, rows: Rows) -> Scalar:
+        found = (part.has_negative_feature(rows) for part in self.parts)
+        is_own = self.needs_non_negative_features and super().has_negative_feature(rows)
+        return functools.reduce(operator.or_, found, is_own)
+
     def is_matrix_product(self) -> bool:
         return all(part.is_matrix_product() for part in self.parts)
 
@@ -294,20 +352,62 @@ class Scaled(Combination):
     positive = ("scale",)
 
     def combine(self, *values: Array) -> Array:
-        if np.ndim(self.scale):
-            raise ValueError(
-                f"A kernel's multiplier must be a scalar, not shape {np.shape(self.scale)}. "
-                "Use jax.vmap over stacked kernels."
-            )
-        xp = namespace(self.scale, values[0])
-        return xp.asarray(self.scale, xp.result_type(values[0], 1.0)) * values[0]
+        return scalar_like(values[0], self.scale, "A kernel's multiplier") * values[0]
 
     def __repr__(self) -> str:
         return f"{describe(self.scale)} * {_bracketed(self.kernel)}"
 
 
-def _bracketed(kernel: Kernel) -> str:
-    return f"({kernel!r})" if isinstance(kernel, Sum) else repr(kernel)
+class Offset(Combination):
+    """kernel(x, z) + offset, written `kernel + offset`."""
+
+    kernel: Kernel
+    offset: Scalar
+    positive = ("offset",)
+
+    def combine(self, *values: Array) -> Array:
+        return values[0] + scalar_like(values[0], self.offset, "A kernel's offset")
+
+    def __repr__(self) -> str:
+        return f"{self.kernel!r} + {describe(self.offset)}"
+
+
+class Power(Combination):
+    """kernel(x, z) to a whole power, written `kernel ** degree`."""
+
+    kernel: Kernel
+    degree: int
+
+    def __post_init__(self) -> None:
+        vars(self)["degree"] = whole_degree(self.degree)
+
+    def combine(self, *values: Array) -> Array:
+        return power(values[0], self.degree)
+
+    def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
+        sizes = super().rounding(rows, centre, limit)
+        return None if sizes is None else sizes * max(1, self.degree / 2)
+
+    def __repr__(self) -> str:
+        return (
+            f"{_bracketed(self.kernel, Sum | Offset | Product | Scaled | Power)} ** {self.degree}"
+        )
+
+
+def _bracketed(kernel: Kernel, looser: Any = Sum | Offset) -> str:
+    return f"({kernel!r})" if isinstance(kernel, looser) else repr(kernel)
+
+
+def stack_length(kernel: Any) -> int:
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(kernel)}
+    if len(lengths) != 1 or () in lengths:
+        raise TypeError(f"{kernel!r} is one kernel, not a stack of them.")
+    return lengths.pop()[0]
+
+
+def form_of(kernel: Kernel) -> Any:
+    """What the members of a stack have in common."""
+    return jax.tree.structure(kernel), [np.shape(leaf) for leaf in jax.tree.leaves(kernel)]
 
 
 def stack(kernels: Sequence[Kernel]) -> Kernel:
@@ -320,7 +420,7 @@ def stack(kernels: Sequence[Kernel]) -> Kernel:
     kernels = [as_kernel(kernel) for kernel in kernels]
     if not kernels:
         raise ValueError("stack needs at least one kernel.")
-    forms = [(jax.tree.structure(k), [jnp.shape(x) for x in jax.tree.leaves(k)]) for k in kernels]
+    forms = list(map(form_of, kernels))
     for position, form in enumerate(forms):
         if form != forms[0]:
             raise ValueError(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.base import Kernel, power, scalar_like, whole_degree
 from jaxsvm._kernels.rows import Prepared, Rows
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 
@@ -21,16 +21,11 @@ class Additive(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        degree: Any = getattr(self, "degree", 0)
-        if not (
-            isinstance(degree, int | float | np.number) and degree >= 0 and float(degree) % 1 == 0
-        ):
-            raise ValueError(f"degree must be a whole number that is not traced; got {degree!r}.")
         for name in self._children:
             if getattr(self, name) is None or isinstance(getattr(self, name), str):
                 raise ValueError(f"{name} must be a number; got {getattr(self, name)!r}.")
         if hasattr(self, "degree"):
-            vars(self)["degree"] = int(degree)
+            vars(self)["degree"] = whole_degree(self.degree)
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
         raise NotImplementedError
@@ -95,14 +90,6 @@ class Additive(Kernel):
         return True
 
 
-def _power(base: Array, degree: int) -> Array:
-    """By squaring, which NumPy's `**` does not do."""
-    if degree <= 1:
-        return base**degree
-    half = _power(base * base, degree // 2)
-    return half * base if degree % 2 else half
-
-
 class DotProduct(Additive):
     """A function of Σ γᵢ xᵢ zᵢ, which is a matrix product."""
 
@@ -124,10 +111,7 @@ class DotProduct(Additive):
         return not np.ndim(getattr(self, "gamma", 0))
 
     def shifted(self, total: Array) -> Array:
-        coef0 = getattr(self, "coef0", 0.0)
-        if np.ndim(coef0):
-            raise ValueError(f"coef0 must be a scalar, not shape {np.shape(coef0)}.")
-        return total + namespace(total, coef0).asarray(coef0, total.dtype)
+        return total + scalar_like(total, getattr(self, "coef0", 0.0), "coef0")
 
 
 class Linear(DotProduct):
@@ -145,10 +129,10 @@ class Polynomial(DotProduct):
     positive = ("gamma",)
 
     def link(self, total: Array) -> Array:
-        return _power(self.shifted(total), self.degree)
+        return power(self.shifted(total), self.degree)
 
     def link_rounding(self, size: Array, limit: Array) -> Array:
-        return _power(size + abs(self.coef0), self.degree) * (self.degree + 1)
+        return power(size + abs(self.coef0), self.degree) * (self.degree + 1)
 
     def is_positive_semidefinite(self) -> bool:
         return bool(np.all(np.asarray(self.coef0) >= 0))
@@ -175,7 +159,7 @@ class Decaying(Additive):
     """exp(−distance), for a distance that is a sum over the features."""
 
     gamma: Gamma = 1.0
-    positive = ("gamma",)
+    positive: ClassVar[tuple[str, ...]] = ("gamma",)
 
     def link(self, total: Array) -> Array:
         return namespace(total).exp(-total)
@@ -189,10 +173,10 @@ class Decaying(Additive):
         # Sparse rows correct the distance from zero by their stored entries.
         if not left.is_sparse:
             return np.False_
-        return _both_reach(self._sizes(left), self._sizes(right), left.largest_expanded_norm)
+        return both_reach(self._sizes(left), self._sizes(right), left.largest_expanded_norm)
 
 
-def _both_reach(left: Array, right: Array, limit: float) -> Scalar:
+def both_reach(left: Array, right: Array, limit: float) -> Scalar:
     """If only one side is far out, the distances are large too, and nothing cancels."""
     first, second = left.max(initial=0), right.max(initial=0)
     return ((first > limit) & (second > limit)) | ~(first + second < np.inf)
@@ -218,7 +202,7 @@ class RBF(Decaying):
         return np.exp(exponent, out=exponent) if on_host(exponent) else jnp.exp(exponent)
 
     def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
-        return _both_reach(left[1], right[1], left[0].largest_expanded_norm)
+        return both_reach(left[1], right[1], left[0].largest_expanded_norm)
 
     feature_size = DotProduct.feature_size
     entry_cost = DotProduct.entry_cost
@@ -267,7 +251,7 @@ class ANOVA(Additive):
         return namespace(x, z, gamma).exp(-gamma * (x - z) ** 2)
 
     def link(self, total: Array) -> Array:
-        return _power(total, self.degree)
+        return power(total, self.degree)
 
     def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
         sizes, width = rows.shifted(centre).total(abs, self._weights(rows) ** 0.5), rows.shape[1]

@@ -81,6 +81,13 @@ class Rows(Record):
     def astype(self, dtype: Any) -> Self:
         raise NotImplementedError
 
+    def mapped(self, function: Callable[[Array], Array]) -> "Rows":
+        """The dense rows that a row-wise function makes of these, which it gets as an array."""
+        raise NotImplementedError
+
+    def on_columns(self, columns: Array) -> "Rows":
+        return self.mapped(lambda values: values.take(columns, axis=1))
+
     def total(self, function: Callable[[Array], Array], weights: Array) -> Array:
         """Σ weights·function(x) for each row, where function(0) is 0."""
         raise NotImplementedError

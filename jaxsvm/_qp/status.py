@@ -71,8 +71,8 @@ _MESSAGES = {
     Status.INVALID_C: "C must be positive. Use C=inf for a hard margin; nu-SVR needs a finite C.",
     Status.INVALID_NU: "nu must be above 0 and at most 1.",
     Status.INVALID_EPSILON: "epsilon must be finite and not negative.",
-    Status.INVALID_KERNEL: "The kernel's hyperparameters must be finite, and gamma and "
-    "multipliers must not be negative.",
+    Status.INVALID_KERNEL: "The kernel's hyperparameters must be finite, and gamma, multipliers "
+    "and its other positive ones must not be negative.",
     Status.INVALID_TOL: "tol must be positive.",
     Status.ASYMMETRIC: "The kernel matrix is not symmetric. Pass K(train, train) to fit, with "
     "its rows and columns in the same order. If they are, average it with its transpose: "

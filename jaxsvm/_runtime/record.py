@@ -16,7 +16,7 @@ class Record:
     """Subclasses are frozen dataclasses and pytrees.
 
     Fields annotated `int`, `str`, `bool`, `Literal` or `Callable`, or as tuples of them, are
-    static; the rest are children.
+    static, as are those with `metadata={"static": True}`. The rest are children.
     `jax.tree_util.register_dataclass` is avoided: it gives two classes with the same number of
     fields equal tree definitions, so `jit` can run one's code for the other.
     """
@@ -29,7 +29,9 @@ class Record:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         del cls.__setattr__, cls.__delattr__  # inherited instead, so `@dataclass` may be repeated
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        static = cls._static = tuple(f.name for f in fields if _STATIC_TYPE.match(str(f.type)))
+        static = cls._static = tuple(
+            f.name for f in fields if f.metadata.get("static") or _STATIC_TYPE.match(str(f.type))
+        )
         children = cls._children = tuple(f.name for f in fields if f.name not in static)
         keys = [jax.tree_util.GetAttrKey(name) for name in children]
 
@@ -68,7 +70,8 @@ def describe(value: Any) -> str:
     """A short form of a field: scalars and a few values in full, larger arrays by shape."""
     if isinstance(value, float):
         return f"{value:.4g}"
-    if isinstance(value, dict | list):  # such as a network's weights
+    is_network = callable(value) and not isinstance(value, Record) and _holds_arrays(value)
+    if is_network or isinstance(value, dict | list):
         return f"<{len(jax.tree.leaves(value))} arrays>"
     if not hasattr(value, "shape"):
         return repr(value)
@@ -77,6 +80,10 @@ def describe(value: Any) -> str:
     if value.ndim:
         return f"[{', '.join(map(describe, value.tolist()))}]"
     return describe(value.item())
+
+
+def _holds_arrays(tree: Any) -> bool:
+    return any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(tree))
 
 
 def is_traced(tree: Any) -> bool:

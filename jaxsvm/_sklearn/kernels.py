@@ -116,6 +116,9 @@ def kernel_params(kernel: Kernel, prefix: str) -> dict[str, Any]:
         value = params[f"{prefix}__{field}"] = getattr(kernel, field)
         if is_kernel(value):
             params.update(kernel_params(value, f"{prefix}__{field}"))
+        elif isinstance(value, tuple) and all(map(is_kernel, value)):
+            for k, part in enumerate(value):
+                params.update(kernel_params(part, f"{prefix}__{field}__{k}"))
     return params
 
 
@@ -123,6 +126,9 @@ def with_param(kernel: Any, path: list[str], value: Any) -> Any:
     """A copy of the kernel with the field at the end of `path` set."""
     if not path:
         return value
+    if type(kernel) is tuple and path[0] in map(str, range(len(kernel))):
+        k = int(path[0])
+        return (*kernel[:k], with_param(kernel[k], path[1:], value), *kernel[k + 1 :])
     if not is_kernel(kernel):  # a field may be any pytree, such as a network's weights
         leaves, tree = jax.tree.flatten_with_path(kernel)
         names = [jax.tree_util.keystr(place, simple=True, separator="__") for place, _ in leaves]

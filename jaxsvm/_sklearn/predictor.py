@@ -63,12 +63,12 @@ class FittedArrays:
         if faults.needs_non_negative_features(self._kernel) and (
             fault := faults.of_rows(self._kernel, queries)
         ):
-            raise ValueError(faults.describe_rows(Status(fault), queries, "X"))
+            raise ValueError(faults.describe_rows(Status(fault), self._kernel, queries, "X"))
 
         def results(part: Rows) -> np.ndarray:
             values = predictor.values_for_labels(part) if only_signs else predictor.values(part)
             if not np.isfinite(values).all():
-                raise ValueError(faults.describe_rows(Status.OVERFLOW, queries, "X"))
+                raise ValueError(faults.describe_rows(Status.OVERFLOW, self._kernel, queries, "X"))
             return finish(values)
 
         return predictor.in_parts(results, queries, megabytes)

@@ -74,3 +74,12 @@ def test_precomputed(name):
 def test_array_likes(convert):
     model = js.fit_svc(KERNEL, convert(X), convert(y), solver=TIGHT)
     assert_same_function(model, js.fit_svc(KERNEL, X, y, solver=TIGHT), queries=convert(QUERIES))
+
+
+def test_a_traced_kernel_on_one_sparse_column_does_not_abort(run_script):
+    code = """
+import jax, numpy as np, scipy.sparse, jaxsvm as js
+rows = scipy.sparse.csr_array(np.arange(40.0)[:, None])
+print(jax.jit(lambda kernel: js.gram(kernel, rows))(js.Laplacian(1.0))[3, 4])
+"""
+    assert float(run_script(code)) == pytest.approx(np.exp(-1))

@@ -41,6 +41,24 @@ def test_any_scalar_multiplies_from_either_side(scale):
     assert jnp.issubdtype(jnp.result_type((scale * A).scale), jnp.floating)
 
 
+def test_offsets_powers_and_quotients(x64):
+    a, b = value(A), value(B)
+    assert value(A + 1.5) == value(1.5 + A) == pytest.approx(a + 1.5)
+    assert value((B + 1) ** 3) == pytest.approx((b + 1) ** 3)
+    assert A / 2 == 0.5 * A and np.float64(1) + A == A + 1
+    assert repr(2 * (B + 1) ** 2 * (A + 1)) == "2 * (Linear() + 1) ** 2 * (RBF(gamma=0.5) + 1)"
+
+
+def test_a_stack_is_indexed_by_its_members():
+    stacked = js.stack([scale * js.RBF([scale, 2, 3]) for scale in (1, 2, 3, 4)])
+    assert stacked[3] == stacked[-1] == 4 * js.RBF([4, 2, 3])
+    assert [member.scale for member in stacked[1:3]] == [2, 3]
+    assert jax.jit(lambda k: stacked[k].scale)(2) == 3
+    for alone in (A, B):
+        with pytest.raises(TypeError, match="not a stack"):
+            alone[0]
+
+
 @pytest.mark.parametrize("other", ["2", None, [1, 2]])
 def test_arithmetic_refuses_other_things(other):
     with pytest.raises(TypeError):
@@ -89,6 +107,8 @@ def test_reprs_are_short_and_keep_the_nesting():
     [
         (lambda: js.Polynomial(degree=2.5), "degree must be a whole number"),
         (lambda: js.ANOVA(degree=-1), "degree must be a whole number"),
+        (lambda: A**0.5, "degree must be a whole number"),
+        (lambda: js.fit_svc(A + -1, POINTS, [-1, 1]), "must not be negative"),
         (lambda: js.RBF("scale"), "gamma must be a number"),
         (lambda: A(POINTS, POINTS), "Use gram"),
         (lambda: value(np.ones(2) * A), "multiplier must be a scalar"),

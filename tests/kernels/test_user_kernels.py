@@ -114,6 +114,46 @@ def test_a_field_may_hold_a_tree_of_weights():
     np.testing.assert_allclose(js.gram(kernel, X), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("container", [list, np.array, jnp.array])
+def test_a_field_may_hold_indices(container):
+    class Picked(js.Kernel):
+        index: jax.Array
+        gamma: float
+
+        def __call__(self, x, z):
+            return gaussian(self.gamma)(x[self.index], z[self.index])
+
+    def objective(kernel):
+        return js.fit_svc(kernel, X, y, solver=TIGHT).info.objective
+
+    kernel = Picked(container([1]), container([2]))
+    assert list(js.unconstrain(kernel)[0]) == ["gamma"]
+    slope = jax.grad(objective, allow_int=True)(kernel).gamma
+    np.testing.assert_allclose(slope, jax.grad(objective)(js.RBF([0, 2])).gamma[1], rtol=1e-4)
+
+
+def test_a_field_may_hold_an_equinox_module():
+    equinox = pytest.importorskip("equinox")
+
+    class Deep(js.Kernel):
+        network: equinox.Module
+
+        def __call__(self, x, z):
+            return gaussian(9.0)(self.network(x), self.network(z))
+
+    def objective(kernel, rows=X):
+        return js.fit_svc(kernel, rows, y, solver=TIGHT).info.objective
+
+    network = equinox.nn.MLP(2, 3, 4, 1, jnp.tanh, key=jax.random.key(0))
+    embed = equinox.filter_jit(lambda network: jax.vmap(network)(X))
+    by_hand = equinox.filter_grad(lambda network: objective(js.RBF(9.0), embed(network)))(network)
+    assert repr(Deep(network)) == "Deep(network=<4 arrays>)"
+    for kernel in (Deep(network), js.Transformed(js.RBF(9.0), network)):
+        slopes = jax.tree.leaves(jax.grad(objective)(kernel))[-4:]
+        for slope, expected in zip(slopes, jax.tree.leaves(by_hand), strict=True):
+            np.testing.assert_allclose(slope, expected, atol=2e-3)
+
+
 def test_a_function_keeps_float64_constants_and_new_closures_share_code(compilations):
     for gamma in (np.array([0.7, 1 / 3]), np.array([0.1, 1.1])):
         compilations.clear()
