@@ -18,6 +18,7 @@ from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._fit.full_gram import gram
 from jaxsvm._fit.model import Model
 from jaxsvm._fit.multiclass import class_pairs
+from jaxsvm._fit.shared_rows import unwrapped
 from jaxsvm._runtime.float64 import to_numpy
 
 try:
@@ -171,7 +172,7 @@ class _View:
 
     def support_vectors(self, points: np.ndarray) -> np.ndarray:
         if self.is_pure:
-            rows = to_numpy(self.model.rows)
+            rows = to_numpy(unwrapped(self.model.rows))
             dense = rows if isinstance(rows, np.ndarray) else rows.scipy.toarray()
             return dense[np.asarray(self.model.support)]
         vectors = _dense(self.model.support_vectors_)
