@@ -11,16 +11,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxsvm._fit import faults
 from jaxsvm._fit.copies import Merged, find_copies
 from jaxsvm._fit.formulations import Formulation
+from jaxsvm._fit.results import Collected, Solved
 from jaxsvm._fit.sources import CompiledSource, HostSource, Report, matrix_megabytes
 from jaxsvm._fit.training import Start, Tasks, Training, conclude
 from jaxsvm._gram.inputs import in_fastest_form
-from jaxsvm._qp.solution import Solution
 from jaxsvm._qp.status import NO_FAULT, is_failure
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import bucket, current_device, own_share
@@ -41,10 +40,10 @@ class Path(NamedTuple):
     weight: np.ndarray
     formulations: list[Formulation]
     tags: list[Any]  # the caller's own, one for each formulation
-    # Takes a tag, its training, the solution and the seconds that it took. It runs on a worker, and
-    # the pipeline yields what it returns.
-    deliver: Callable[[Any, Training, Solution, float], Any]
+    # Takes a tag and its result. It runs on a worker, and the pipeline yields what it returns.
+    deliver: Callable[[Any, Solved], Any]
     start: Start | None = None
+    keeps_every_row: bool = False  # a derivative needs the roles of the rows outside the support
 
 
 class Group(NamedTuple):
@@ -73,11 +72,11 @@ def solve_one(
     solver: Solver,
     sharding: RowSharding = RowSharding(),  # noqa: B008
     show: Callable[[Progress], None] | None = None,
-) -> Solution:
+    keeps_every_row: bool = False,
+) -> Solved:
     """Solve one training's tasks on every core. Its arrays are on the host, or its rows sharded."""
-    path = Path(
-        training.weight, [training.formulation], [None], lambda *given: given[2], training.start
-    )
+    fits = training.weight, [training.formulation], [None]
+    path = Path(*fits, lambda _, solved: solved, training.start, keeps_every_row)
     n_threads = 1 if sharding.axes else min(pool.count_threads(), training.n_tasks)
     [result] = solve_groups([Group(training, solver, [path])], n_threads, None, sharding, show)
     if isinstance(result, Failure):
@@ -244,30 +243,20 @@ class _Run:
         self.n_open = shared.n_tasks
         fault = faults.of_data(self.training, source.scales, source.fault)
         self.tasks = Tasks(shared.y, path.weight, shared.n_classes) if fault == NO_FAULT else None
-        self.solutions = [self._blank(fault) for _ in path.formulations]
-
-    def _blank(self, status: int) -> Solution:
-        training, zeros = self.training, functools.partial(np.zeros, self.n_open)
-        thresholds = [zeros() for _ in range(training.formulation.n_groups)]
-        vectors = np.zeros(training.beta_shape), np.zeros(training.beta_shape, np.int8)
-        return Solution(*vectors, thresholds, zeros(), zeros(), zeros(), zeros(np.int32) + status)
+        self.solutions = [Collected(self.training, fault) for _ in path.formulations]
 
     def deliver(self) -> list[Any]:
         if self.error is not None:
             return [Failure(self.path, self.error)]
-        results, formulations = [], self.path.formulations
+        path, results = self.path, []
         try:
-            for place, whole in enumerate(self.solutions):
-                if not self.training.n_classes:
-                    whole = Solution(*whole[:2], *jax.tree.map(lambda x: x[0], whole[2:]))
-                training = self.training.replace(formulation=formulations[place])
-                results.append(
-                    self.path.deliver(
-                        self.path.tags[place], training, whole, self.seconds / len(formulations)
-                    )
-                )
+            for tag, formulation in zip(path.tags, path.formulations, strict=True):
+                training = self.training.replace(formulation=formulation)
+                solution, rows = self.solutions.pop(0).joined(path.keeps_every_row)
+                seconds = self.seconds / len(path.tags)
+                results.append(path.deliver(tag, Solved(training, solution, rows, seconds)))
         except Exception as error:
-            return [Failure(self.path, error)]
+            return [Failure(path, error)]
         return results
 
 
@@ -294,7 +283,7 @@ class _Track:
         return Problem(dual, formulation.first_beta(dual, weight, self.start), fault, rows, n_rows)
 
     def refuse(self, place: int, fault: int) -> None:
-        self.run.solutions[place].status[self.number] = fault
+        self.run.solutions[place].refuse(self.number, fault)
 
     def record(self, place: int, problem: Problem, state: State) -> None:
         formulation, dual, task = self.run.path.formulations[place], problem.dual, self.task
@@ -302,15 +291,10 @@ class _Track:
         if self.merged:
             dual = formulation.dual(task.y, task.weight, UNSHARDED)
             state = self.merged.shared_out(state, problem.dual, dual, task.weight)
-        whole, part = self.run.solutions[place], conclude(formulation, dual, state)
+        part = conclude(formulation, dual, state)
+        is_kept = dual.lower < dual.upper if self.run.path.keeps_every_row else part.beta != 0
         places = task.variable_places(dual.copies)
-        real = task.weight > 0 if np.ndim(self.number) else slice(None)
-        places = places[real] if np.ndim(self.number) else places  # type: ignore[index]
-        whole.beta.ravel()[places], whole.roles.ravel()[places] = part.beta[real], part.roles[real]
-        for values, value in zip(
-            (*whole.thresholds, *whole[3:]), (*part.thresholds, *part[3:]), strict=True
-        ):
-            values[self.number] = value
+        self.run.solutions[place].add(self.number, part, places, is_kept)
 
 
 def _solve_tracks(

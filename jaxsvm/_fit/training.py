@@ -68,10 +68,10 @@ class Task(NamedTuple):
             whole if self.places is None else leading(take(whole.ravel(), self.places), self.n_rows)
         )
 
-    def variable_places(self, copies: int) -> Array | slice:
-        if self.places is None:
-            return slice(None)
-        return self.places if copies == 1 else interleaved(self.places * 2, self.places * 2 + 1)
+    def variable_places(self, copies: int) -> Array | None:
+        if self.places is None or copies == 1:
+            return self.places
+        return interleaved(self.places * 2, self.places * 2 + 1)
 
 
 class Tasks:
@@ -154,8 +154,13 @@ class Trained(NamedTuple):
     info: Info
 
 
-def finish(training: Training, solution: Solution, shards: Shards = UNSHARDED) -> Trained:
-    """From the solution of all the tasks, whose scalars have one value for each pair of classes."""
+def finish(
+    training: Training, solution: Solution, shards: Shards = UNSHARDED, rows: Array | None = None
+) -> Trained:
+    """From the solution of all the tasks, whose scalars have one value for each pair of classes.
+
+    Its vectors may have columns for the given `rows` alone, and then so has `coef`.
+    """
     formulation, k, xp = training.formulation, training.n_classes, namespace(solution.beta)
     status, gap, objective, scale = solution.status, solution.gap, solution.objective, np.float64(1)
     coef = solution.beta if formulation.copies == 1 else solution.beta[0::2] + solution.beta[1::2]
@@ -168,7 +173,8 @@ def finish(training: Training, solution: Solution, shards: Shards = UNSHARDED) -
             choose(has_none & is_final, Status.NO_MARGIN, status),
             1 / choose(margin > 0, margin, 1.0),
         )
-        labels = xp.clip(training.y, 0, k - 1).astype("int32") if k else None
+        y = training.y if rows is None else training.y[rows]
+        labels = xp.clip(y, 0, k - 1).astype("int32") if k else None
         coef = coef * (take(scale[multiclass.pair_numbers(k)], labels).T if k else scale)  # type: ignore[arg-type]
     intercept = scale * sum(solution.thresholds) / len(solution.thresholds)
     gap, objective = scale * gap, scale**2 * objective

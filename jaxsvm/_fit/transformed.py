@@ -75,8 +75,10 @@ def _fixed(tree: Any) -> Any:
 
 
 def _train(training: Training, solver: Solver, keeps_solution: bool) -> Any:
-    solve = pipeline.solve_one if on_host(training.y) else _solve_traced
-    solution = solve(training, solver)
+    if on_host(training.y):
+        solution = pipeline.solve_one(training, solver, keeps_every_row=True).solution
+    else:
+        solution = _solve_traced(training, solver)
     return (finish(training, solution), solution) if keeps_solution else finish(training, solution)
 
 
@@ -179,8 +181,8 @@ def _train_sharded_now(sharding: RowSharding, training: Training, solver: Solver
             (training.replace(rows=None), solver),
         )
         training, solver = widened_on_host(gathered)
-        solution = pipeline.solve_one(training.replace(rows=rows), solver, sharding)
-        coef, *rest = as_result(finish(training, solution), is_paired)
+        solved = pipeline.solve_one(training.replace(rows=rows), solver, sharding, None, True)
+        coef, *rest = as_result(solved.finish(), is_paired)
         return Trained(
             sharding.place(coef, int(bool(training.n_classes))), *sharding.place(rest, None)
         )

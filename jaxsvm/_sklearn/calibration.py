@@ -7,10 +7,11 @@ import numpy as np
 from jaxsvm._fit.multiclass import pair_numbers
 from jaxsvm._fit.pipeline import Failure, Group, Path, Progress, solve_groups
 from jaxsvm._fit.prediction import Predictor
-from jaxsvm._fit.training import Training, finish
-from jaxsvm._qp.solution import Solution
+from jaxsvm._fit.results import Solved
+from jaxsvm._fit.training import Training
 from jaxsvm._qp.status import Status, is_failure
 from jaxsvm._runtime import pool
+from jaxsvm._runtime.executors import scattered
 from jaxsvm._runtime.shards import RowSharding
 from jaxsvm._sklearn.probabilities import fit_sigmoids
 from jaxsvm._solvers.settings import Solver
@@ -25,7 +26,7 @@ def deal(labels: np.ndarray, n_folds: int, random: np.random.RandomState) -> np.
 
 
 def calibrate(
-    training: Training,
+    whole: Solved,
     coef: np.ndarray,
     sample_weight: np.ndarray,
     solver: Solver,
@@ -37,6 +38,7 @@ def calibrate(
 
     Class weights shape the folds' models, but not the sigmoids, which estimate real frequencies.
     """
+    training = whole.training
     k, labels = training.n_classes or 2, training.y.clip(0).astype(np.int32)
     used = np.flatnonzero(training.weight)
     fold_of = np.full(len(labels), -1)
@@ -44,16 +46,18 @@ def calibrate(
     can_leave = np.bincount(labels[used], minlength=k)[labels] > 1  # a class's only row must stay
     values = np.full((k - 1, len(labels)), np.nan)
 
-    def deliver(rows: np.ndarray, fold: Training, solution: Solution, _: float) -> Status:
-        coef, intercept, info = finish(fold, solution)
-        if is_failure(status := Status(info.status)):
+    def deliver(rows: np.ndarray, solved: Solved) -> Status:
+        trained = solved.finish()
+        if is_failure(status := Status(trained.info.status)):
             return Status.CONVERGED  # as where ν leaves a fold no margin; the others serve
-        classes = labels if fold.n_classes else None
-        predictor = Predictor(fold.kernel, fold.rows, coef, intercept, classes, fold.n_classes)
-        values[:, rows] = _own_values(predictor, fold, rows, solver.megabytes)
+        values[:, rows] = _own_values(
+            solved.predictor(trained), solved.training, rows, solver.megabytes
+        )
         return status
 
     # The folds' bounds are about a quarter higher, and what was on a bound should start there.
+    if whole.rows is not None:
+        coef = scattered(coef.T, whole.rows, len(whole.rows), len(labels)).T.copy()
     start, paths = (training.formulation, 1.26 * coef), []
     for number in np.unique(fold_of[used]):
         is_held_out = fold_of == number

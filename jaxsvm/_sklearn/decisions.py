@@ -5,7 +5,7 @@ Values are (...,) for two classes, positive for the second; and (..., pairs) for
 
 import numpy as np
 
-from jaxsvm._fit.multiclass import class_pairs, count_votes
+from jaxsvm._fit.multiclass import count_votes, pair_numbers
 
 
 def winners(values: np.ndarray, n_classes: int, break_ties: bool = False) -> np.ndarray:
@@ -17,6 +17,8 @@ def winners(values: np.ndarray, n_classes: int, break_ties: bool = False) -> np.
 
 def one_versus_rest(values: np.ndarray, n_classes: int) -> np.ndarray:
     """Each class's votes, plus its summed decision values squeezed into (−1/3, 1/3)."""
-    first, second = (classes[:, None] == np.arange(n_classes) for classes in class_pairs(n_classes))
-    confidence = values @ (first.astype(float) - second)
+    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
+    confidence = np.einsum(
+        "...ck,ck->...c", values[..., pair_numbers(n_classes)], 1 - 2 * is_second
+    )
     return count_votes(values, n_classes) + confidence / (3 * (np.abs(confidence) + 1))

@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 from jaxsvm._fit import faults, pipeline
 from jaxsvm._fit.arguments import gather_training
 from jaxsvm._fit.formulations import Formulation
-from jaxsvm._fit.training import Start, Trained, Training, finish
+from jaxsvm._fit.training import Start, Trained, Training
 from jaxsvm._kernels.base import Kernel, as_kernel
 from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._kernels.closures import close_over
@@ -118,14 +118,14 @@ class Draft:
         if wants_probabilities(svm):
             random = check_random_state(0 if svm.random_state is None else svm.random_state)
         with pool.float64_mode(pool.first_device(devices)), bar:
-            solution = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
-            trained = finish(training, solution)
+            solved = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
+            trained = solved.finish()
             if is_failure(status := Status(trained.info.status)):
                 raise ValueError(faults.describe(status, training))
-            fitted = self._fitted(kernel, data, shape, trained)
+            fitted = self._fitted(kernel, data, shape, trained, solved.rows)
             if random is not None:
                 settings = self.solver, random, sharding, bar.show_folds
-                sigmoids, ending = calibrate(training, trained.coef, data.sample_weight, *settings)
+                sigmoids, ending = calibrate(solved, trained.coef, data.sample_weight, *settings)
                 (fitted.probA_, fitted.probB_), status = sigmoids, max(status, ending)
         fitted.fit_status_ = int(status != Status.CONVERGED)
         return fitted, status
@@ -144,13 +144,25 @@ class Draft:
         coef[:, svm.support_] = as_array(svm.dual_coef_)
         return widened_on_host(svm._fitted_formulation), coef[0] if len(coef) == 1 else coef
 
-    def _fitted(self, kernel: Kernel, data: Data, shape: tuple[int, ...], trained: Trained) -> Any:
+    def _fitted(
+        self,
+        kernel: Kernel,
+        data: Data,
+        shape: tuple[int, ...],
+        trained: Trained,
+        rows: np.ndarray | None,
+    ) -> Any:
+        """`rows` are those that `trained.coef` has columns for."""
         coef: np.ndarray
         svm, coef = self._copy_with(data.attributes), np.atleast_2d(trained.coef)
-        support, n_support = svm._group_support(np.flatnonzero(coef.any(axis=0)), data.targets.y)
+        rows = np.arange(coef.shape[1]) if rows is None else rows
+        columns, n_support = svm._group_support(
+            np.flatnonzero(coef.any(axis=0)), data.targets.y[rows]
+        )
+        support = rows[columns]
         vectors = np.empty((0, 0)) if kernel.is_precomputed else data.X[support]
         ending = trained.intercept, n_support, support, shape, trained.info.n_iter
-        return svm._set_fitted(kernel, vectors, coef[:, support], *ending)
+        return svm._set_fitted(kernel, vectors, coef.take(columns, axis=1), *ending)
 
     def _copy_with(self, attributes: dict[str, Any]) -> Any:
         svm = self.svm._shallow_copy()

@@ -13,9 +13,7 @@ from sklearn.base import clone, is_classifier
 
 from jaxsvm._fit import faults
 from jaxsvm._fit.pipeline import Group, Path
-from jaxsvm._fit.prediction import Predictor
-from jaxsvm._fit.training import Training, finish
-from jaxsvm._qp.solution import Solution
+from jaxsvm._fit.results import Solved
 from jaxsvm._qp.status import Status, is_failure
 from jaxsvm._sklearn.drafts import Data, Draft
 from jaxsvm._sklearn.grid_results import Place
@@ -167,15 +165,12 @@ def _groups(
     return [group._replace(n_alike=n_tables * len(groups)) for group in groups.values()]
 
 
-def _deliver(cell: Cell, training: Training, solution: Solution, seconds: float) -> Fitted:
-    coef, intercept, info = finish(training, solution)
-    if is_failure(status := Status(info.status)):
+def _deliver(cell: Cell, solved: Solved) -> Fitted:
+    training, trained, seconds = solved.training, solved.finish(), solved.seconds
+    if is_failure(status := Status(trained.info.status)):
         given = cell.draft.training(training.kernel, cell.data)
         return Fitted(cell, status, ValueError(faults.describe(status, given)), seconds)
-    classes = training.y.astype(np.int32) if training.n_classes else None
-    predictor = Predictor(
-        training.kernel, training.rows, coef, intercept, classes, training.n_classes
-    )
+    predictor = solved.predictor(trained)
     compute = predictor.values_for_labels if cell.needs_only_labels else predictor.values
     values = predictor.in_parts(
         compute, training.rows.take(cell.scored), cell.draft.solver.megabytes
