@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxsvm._fit import multiclass
@@ -11,7 +12,7 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import default_megabytes, own_share
-from jaxsvm._runtime.executors import Array, Scalar, namespace
+from jaxsvm._runtime.executors import Array, Scalar, T, namespace
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _MOST_QUERIES, _MOST_ELEMENTS = 16384, 2**23  # in one part of the queries
@@ -85,8 +86,8 @@ class Predictor:
         return xp.where(is_sure, values.T, exact.T).T
 
     def in_parts(
-        self, function: Callable[[Rows], Array], queries: Rows, megabytes: float | None = None
-    ) -> Array:
+        self, function: Callable[[Rows], T], queries: Rows, megabytes: float | None = None
+    ) -> T:
         """Join a function of a few queries at a time, within a budget. This is for the host."""
         n, k = len(queries), self._n_classes or 1
         n_sums = k * k * max(1, self._n_models)
@@ -106,7 +107,8 @@ class Predictor:
         size = int(np.clip(room, 1, 1024 if is_threaded else _MOST_QUERIES))
         size = size if size < 512 else size // 512 * 512
         parts = [slice_rows(queries, start, size) for start in range(0, n, size)]
-        return np.concatenate(pool.map_in_order(function, parts, n_threads))
+        results = pool.map_in_order(function, parts, n_threads)
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *results)
 
 
 def labels_of(values: Array, n_classes: int | None) -> Array:

@@ -169,28 +169,40 @@ class Draft:
         svm.__dict__ = {k: v for k, v in vars(svm).items() if k not in _FROM_DATA} | attributes
         return svm
 
-    def with_values(self, data: Data, values: np.ndarray) -> "KnownValues":
-        return KnownValues(self._copy_with(data.attributes), values)
+    def stand_in(self, data: Data) -> Any:
+        """A copy of the estimator that knows the data's classes, but is not fitted."""
+        return self._copy_with(data.attributes)
 
 
 _FROM_DATA = "n_features_in_", "feature_names_in_", "classes_", "class_weight_"
 
 
-class KnownValues:
-    """Stands in for a fitted SVM, to a scorer, on rows whose decision values are known."""
+class Outputs(NamedTuple):
+    """All that a scorer may ask of some rows. The pairs' decision values can be far larger."""
 
-    def __init__(self, svm: Any, values: np.ndarray) -> None:
-        self.svm, self._values, self.classes_ = svm, values, getattr(svm, "classes_", None)
+    predictions: np.ndarray
+    decisions: np.ndarray | None
+
+    @classmethod
+    def of(cls, svm: Any, values: np.ndarray, only_labels: bool) -> "Outputs":
+        return cls(svm._predictions(values), None if only_labels else svm._decisions(values))
+
+
+class KnownValues:
+    """Stands in for a fitted SVM, to a scorer, on rows whose outputs are known."""
+
+    def __init__(self, svm: Any, outputs: Outputs) -> None:
+        self.svm, self._outputs, self.classes_ = svm, outputs, getattr(svm, "classes_", None)
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.svm)
 
     def predict(self, X: Any = None) -> np.ndarray:
-        return self.svm._predictions(self._values)
+        return self._outputs.predictions
 
     @available_if(lambda self: hasattr(self.svm, "decision_function"))
-    def decision_function(self, X: Any = None) -> np.ndarray:
-        return self.svm._decisions(self._values)
+    def decision_function(self, X: Any = None) -> np.ndarray | None:
+        return self._outputs.decisions
 
 
 def formulation_of(svm: Any) -> Formulation:

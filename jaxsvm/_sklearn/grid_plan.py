@@ -15,7 +15,7 @@ from jaxsvm._fit import faults
 from jaxsvm._fit.pipeline import Group, Path
 from jaxsvm._fit.results import Solved
 from jaxsvm._qp.status import Status, is_failure
-from jaxsvm._sklearn.drafts import Data, Draft
+from jaxsvm._sklearn.drafts import Data, Draft, Outputs
 from jaxsvm._sklearn.grid_results import Place
 from jaxsvm._sklearn.grid_tables import (
     Inputs,
@@ -91,7 +91,7 @@ class Cell(NamedTuple):
 class Fitted(NamedTuple):
     cell: Cell
     status: Status
-    values: np.ndarray | ValueError  # the scored rows' decision values, if there is a model
+    outputs: Outputs | ValueError  # on the scored rows, if there is a model
     seconds: float
 
 
@@ -172,10 +172,13 @@ def _deliver(cell: Cell, solved: Solved) -> Fitted:
         return Fitted(cell, status, ValueError(faults.describe(status, given)), seconds)
     predictor = solved.predictor(trained)
     compute = predictor.values_for_labels if cell.needs_only_labels else predictor.values
-    values = predictor.in_parts(
-        compute, training.rows.take(cell.scored), cell.draft.solver.megabytes
+    svm = cell.draft.stand_in(cell.data)
+    outputs = predictor.in_parts(
+        lambda rows: Outputs.of(svm, compute(rows), cell.needs_only_labels),
+        training.rows.take(cell.scored),
+        cell.draft.solver.megabytes,
     )
-    return Fitted(cell, status, values, seconds)
+    return Fitted(cell, status, outputs, seconds)
 
 
 def _contents(tree: Any) -> Any:

@@ -1,14 +1,17 @@
 """Run a grid search's fits, score each as it ends, and refit the best."""
 
+import operator
 import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from sklearn.base import clone
 
 from jaxsvm._fit.pipeline import Failure, solve_groups
 from jaxsvm._qp.status import Status
 from jaxsvm._runtime import pool
+from jaxsvm._sklearn.drafts import KnownValues
 from jaxsvm._sklearn.grid_plan import Candidate, Fitted, plan
 from jaxsvm._sklearn.grid_results import Ledger, Place
 from jaxsvm._sklearn.grid_scores import Scoring
@@ -33,16 +36,17 @@ def cross_validate(
         advance()
 
     def score(fitted: Fitted) -> None:
-        cell, status, values, seconds = fitted
-        if isinstance(values, Exception):
-            return fail(cell.place, values)
+        cell, status, outputs, seconds = fitted
+        if isinstance(outputs, Exception):
+            return fail(cell.place, outputs)
         ledger.seconds["fit"][cell.place] = seconds + cell.seconds
         if status != Status.CONVERGED:
             ledger.unconverged[cell.place] = status
         train, test = splits[cell.place[1]]
-        parts = [("test", test, values[: len(test)]), ("train", train, values[len(test) :])]
+        parts = [("test", test, slice(len(test))), ("train", train, slice(len(test), None))]
         for part, rows, own in parts[: 1 + with_train]:
-            started, known = time.perf_counter(), cell.draft.with_values(cell.data, own)
+            started, svm = time.perf_counter(), cell.draft.stand_in(cell.data)
+            known = KnownValues(svm, jax.tree.map(operator.itemgetter(own), outputs))
             ledger.record(
                 cell.place, part, scoring(known, take(inputs.y, rows), take(inputs.weight, rows))
             )

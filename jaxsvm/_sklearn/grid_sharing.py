@@ -76,6 +76,8 @@ def _is_plain_model(model: Any, inputs: Inputs) -> bool:
     weights = last_name(model, "sample_weight")
     if not all(name == weights or name.startswith(tuple(steps)) for name in inputs.params):
         return False
+    if getattr(svm, "break_ties", False) and svm.decision_function_shape == "ovo":
+        return False  # it fits, and then refuses to predict
     # Where a limit stops a fit depends on where it started.
     if getattr(svm.solver, "max_iter", svm.max_iter) not in (None, -1):
         return False

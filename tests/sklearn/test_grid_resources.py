@@ -92,7 +92,8 @@ def test_each_gram_matrix_is_built_once(monkeypatch):
 @pytest.mark.parametrize("n_rows", [64, 5000, 11_000, 10**6])
 def test_the_budget_is_divided_and_not_multiplied(cores, memory, n_rows, monkeypatch, on_cpu):
     stores, budgets = [], []
-    source = SimpleNamespace(fault=NO_FAULT, scales=None, n_lanes=1, solver_for=lambda *_: None)
+    source = SimpleNamespace(fault=NO_FAULT, scales=None, takes_batches=True)
+    source.count_lanes, source.solver_for = lambda _: 1, lambda *_: None
     monkeypatch.setattr(pipeline, "HostSource", lambda *given: stores.append(given[3]) or source)
     monkeypatch.setattr(pipeline, "find_copies", lambda *_: None)
     monkeypatch.setattr(pipeline, "_solve_tracks", lambda _, s, *rest: budgets.append(s.megabytes))
