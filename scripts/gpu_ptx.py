@@ -15,16 +15,16 @@ from pathlib import Path
 import jax
 from gpu_compile import compile_for_h100
 
-from jaxsvm._solvers.inner_loop import _solve_table
+from jaxsvm._solvers.inner_loop import _inner_loop
 
 MOST_REDUCTIONS = 4
 
 
 def kernel_ptx(size: int, dtype: str) -> str:
-    shapes = jax.ShapeDtypeStruct((size, size), dtype), jax.ShapeDtypeStruct((6, size), "float64")
+    shapes = jax.ShapeDtypeStruct((size, size), dtype), jax.ShapeDtypeStruct((9, size), "float64")
     with tempfile.TemporaryDirectory() as folder, jax.enable_x64():
         os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-        compile_for_h100(lambda *arrays: _solve_table("fused", *arrays), *shapes)
+        compile_for_h100(lambda *arrays: _inner_loop("fused", *arrays), *shapes)
         (path,) = Path(folder).glob("*.ptx")
         return path.read_text("utf-8")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsvm._fit import faults
+from jaxsvm._fit import faults, small_pairs
 from jaxsvm._fit.copies import Merged, find_copies
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.results import Collected, Solved
@@ -30,9 +30,7 @@ from jaxsvm._solvers.phases import State
 from jaxsvm._solvers.settings import Solver
 
 _LEAST_MEGABYTES_OF_THREAD = 8
-_BATCH_ENTRIES = 2**20
 _FEWEST_TO_COMPILE = 100  # problems
-_BATCHED_CLASS = 256  # rows; pairs of classes up to this size are solved in batches
 _FEWEST_ROWS_FOR_LANES = 4096  # in all of a group's problems; fewer are solved before it compiles
 
 
@@ -155,7 +153,9 @@ def _jobs(
     )
     # Class pairs gain less from a stored matrix than whole fits, since they must copy their parts.
     size = matrix_megabytes(training.kernel, training.rows, solver, n_fits / (1 if k == 2 else 1.2))
-    is_batched = training.n_classes and solver.takes_batches and n_rows <= k * _BATCHED_CLASS
+    is_batched = (
+        training.n_classes and solver.takes_batches and n_rows <= k * small_pairs.LARGEST_CLASS
+    )
     store = size <= half and not (sharding.axes or is_batched)
     if store and size * (n_threads + 2) > half:
         yield None  # the other groups' matrices must go first
@@ -181,9 +181,10 @@ def _jobs(
         yield functools.partial(_Done, [Failure(path, error) for path in paths])
         return
 
-    def solve(tracks: list[_Track]) -> _Done:
+    def solve(tracks: list[_Track], *window: small_pairs.Window) -> _Done:
         with pool.float64_mode(device):
-            return _solve_tracks(tracks, solver, original, source.solver_for(solver, report))
+            method = source.solver_for(solver, report, *window)
+            return _solve_tracks(tracks, solver, original, method)
 
     waiting: dict[int, list[_Track]] = {}  # by size, since lanes are padded to the longest
     for path in paths:
@@ -193,13 +194,14 @@ def _jobs(
             yield lambda run=run: _Done(run.deliver())  # type: ignore[misc]
             continue
         sizes = run.tasks.sizes()
-        numbers = np.argsort(-sizes, kind="stable")
+        is_single = np.ones(len(sizes), bool)
         if source.takes_batches and training.n_classes and solver.takes_batches:
-            is_small = sizes[numbers] <= 2 * _BATCHED_CLASS
-            numbers, small = numbers[~is_small], numbers[is_small]
-            for batch in _batches(small, sizes, min(_BATCH_ENTRIES, megabytes * 2**16)):
-                yield from [functools.partial(solve, [_Track(run, batch)]), *[None] * is_alone]
-        for number in numbers:
+            for batch, window in small_pairs.batches(run.tasks, megabytes):
+                is_single[batch] = False
+                job = functools.partial(solve, [_Track(run, batch)], window)
+                yield from [job, *[None] * is_alone]
+        numbers = np.flatnonzero(is_single)
+        for number in numbers[np.argsort(-sizes[numbers], kind="stable")]:
             key = int(sizes[number]).bit_length()
             waiting.setdefault(key, []).append(_Track(run, number))
             with pool.on_device(device):
@@ -221,15 +223,6 @@ def _compiled_size(training: Training, paths: list[Path], solver: Solver, n_alik
     return bucket(
         int(max(Tasks(labels, path.weight, training.n_classes).sizes().max() for path in paths))
     )
-
-
-def _batches(numbers: np.ndarray, sizes: np.ndarray, entries: float) -> Iterator[np.ndarray]:
-    """Cut tasks in order of falling size into runs whose matrices have about that many entries."""
-    while len(numbers):
-        size = max(sizes[numbers[0]], 32)
-        is_similar = 2 * sizes[numbers[: 1 + int(entries // size**2)]] >= sizes[numbers[0]]
-        batch, numbers = np.split(numbers, [is_similar.sum()])
-        yield batch
 
 
 class _Run:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm._fit import faults
+from jaxsvm._fit.small_pairs import Window
 from jaxsvm._gram import leaves
 from jaxsvm._gram.cache import Cached
 from jaxsvm._gram.gram import Gram
@@ -16,7 +17,6 @@ from jaxsvm._gram.padded import Padded
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import NO_FAULT
-from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import bucket, round_up
 from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.float64 import widened
@@ -30,7 +30,6 @@ from jaxsvm._solvers.phases import State
 from jaxsvm._solvers.settings import Solver
 
 Report = Callable[[State], None] | None
-_MOST_ROWS_OF_WHOLE = 3000  # up to here, batches read their blocks from the whole matrix
 
 
 def matrix_megabytes(kernel: Kernel, rows: Rows, solver: Solver, n_problems: float) -> float:
@@ -57,8 +56,7 @@ class HostSource:
         # A user's matrix, or a sparse one, would be copied for every call.
         self._compiled_size = 0 if kernel.is_precomputed or rows.is_sparse else compiled_size
         self.fault, self.scales = faults.of_kernel_on_rows(kernel, rows), None
-        self._whole: Array | None = None
-        self._lock, self._of_thread = threading.Lock(), threading.local()
+        self._of_thread = threading.local()
         if self.fault == NO_FAULT:
             self._gram = Gram.create(kernel, rows, used, store)
             self.scales = faults.safe_scales(self._gram)
@@ -66,8 +64,13 @@ class HostSource:
     def count_lanes(self, n_rows: int) -> int:
         return 1
 
-    def solver_for(self, solver: Solver, report: Report) -> Callable[[list[Problem]], list[State]]:
-        """A function for a run of problems on the same rows. It keeps their kernel values."""
+    def solver_for(
+        self, solver: Solver, report: Report, window: Window | None = None
+    ) -> Callable[[list[Problem]], list[State]]:
+        """A function for a run of problems on the same rows. It keeps their kernel values.
+
+        With a `window`, each problem is a batch.
+        """
         kept: dict[str, Any] = {}
 
         def alone(problem: Problem, gram: Gram | None = None) -> State:
@@ -79,9 +82,9 @@ class HostSource:
 
         def solve(problems: list[Problem]) -> list[State]:
             [problem] = problems
-            if np.ndim(problem.fault):
+            if window is not None:
                 if not kept:
-                    kept["blocks"] = self._blocks(problem.rows.T, solver.megabytes)  # type: ignore[union-attr]
+                    kept["blocks"] = window.blocks(self._gram.precise, problem.rows.T)  # type: ignore[union-attr]
                 return [solve_batch(self._gram, kept["blocks"], problem, solver, alone)]
             if not kept:
                 gram = self._gram if problem.rows is None else self._gram.take(problem.rows)
@@ -100,23 +103,6 @@ class HostSource:
             size = min(int(0.75 * megabytes * 2**18), 2 * len(self._gram.precise) ** 2)
             self._of_thread.memory = np.empty(size, np.float32)  # what is never written is free
         return self._of_thread.memory
-
-    def _blocks(self, lists: np.ndarray, megabytes: float) -> np.ndarray:
-        """The float64 Gram matrix of each list of rows."""
-        matrix = self._gram.precise
-        if len(matrix) > _MOST_ROWS_OF_WHOLE or len(matrix) ** 2 / 2**17 > megabytes:
-            return np.stack([matrix.take(rows).dense() for rows in lists])
-        with pool.outside_python:  # or a thread that waits here would keep its turn
-            self._lock.acquire()
-        try:
-            self._whole = matrix.dense() if self._whole is None else self._whole
-        finally:
-            self._lock.release()
-        blocks = np.empty((*lists.shape, lists.shape[1]))
-        with pool.outside_python:
-            for rows, block in zip(lists, blocks, strict=True):
-                self._whole.take(rows[:, None] * len(matrix) + rows, out=block, mode="clip")
-        return blocks
 
 
 class CompiledSource:

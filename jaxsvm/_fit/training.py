@@ -82,14 +82,25 @@ class Tasks:
         self._pair_size, xp = min(pair_size, len(y)), namespace(y, weight)
         if n_classes:
             labels = xp.where(weight > 0, y, n_classes).astype("int32")
-            self._order, self._counts = sort_by_group(labels, n_classes)
-            self._offsets = xp.cumsum(self._counts) - self._counts
+            self._order, self.class_sizes = sort_by_group(labels, n_classes)
+            self._offsets = xp.cumsum(self.class_sizes) - self.class_sizes
 
     def sizes(self) -> Array:
         if not self._n_classes:
             return np.array([np.count_nonzero(self._weight)])
         first, second = multiclass.class_pairs(self._n_classes)
-        return self._counts[first] + self._counts[second]
+        return self.class_sizes[first] + self.class_sizes[second]
+
+    def among(self, classes: np.ndarray) -> np.ndarray:
+        """The numbers of the pairs of some classes, which are in rising order."""
+        first, second = (classes[each] for each in np.triu_indices(len(classes), 1))
+        return multiclass.pair_numbers(len(self.class_sizes))[second, first]
+
+    def rows_of(self, classes: np.ndarray) -> np.ndarray:
+        """Class by class, in the order that the tasks list them."""
+        starts, sizes = self._offsets[classes], self.class_sizes[classes]
+        shifts = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+        return self._order[np.arange(len(shifts)) + shifts]
 
     def __getitem__(self, number: Scalar) -> Task:
         """On the host, an array of numbers gives a batch, with a column for each."""
@@ -102,7 +113,7 @@ class Tasks:
         first, second = (
             take(classes, number) for classes in multiclass.class_pairs(self._n_classes)
         )
-        counts, offsets = self._counts, self._offsets
+        counts, offsets = self.class_sizes, self._offsets
         count = counts[first] + counts[second]
         rank = xp.arange(count.max() if xp is np else self._pair_size).reshape(
             -1, *[1] * count.ndim

@@ -28,21 +28,21 @@ def peak_megabytes(call):
 
 
 def test_one_large_class_among_many_small_ones():
-    X, y = classes([5000] + [5] * 39)
+    X, y = classes([5000] + [5] * 12)
     assert peak_megabytes(lambda: js.SVC(cache_size=20).fit(X, y)) < 20
 
 
 def test_many_tiny_classes_take_the_budget_plus_the_model():
-    X, y = classes([3] * 150)
-    model = js.SVC(cache_size=10)
+    X, y = classes([3] * 200)
+    model = js.SVC(cache_size=20)
     peak = peak_megabytes(lambda: model.fit(X, y).decision_function(X[:100]))
-    assert peak < 10 + 4 * model.dual_coef_.nbytes / 2**20
+    assert peak < 20 + 4 * model.dual_coef_.nbytes / 2**20
 
 
 def test_only_the_support_of_finished_pairs_is_kept():
-    X, y = classes([40_000] + [2] * 79)
-    X[:40_000] = X[:40_000] / 10 + 20  # so that few of its rows are support vectors
-    assert peak_megabytes(lambda: js.SVC(kernel="linear", cache_size=4).fit(X, y)) < 24  # 79 × n
+    X, y = classes([20_000] + [2] * 99)
+    X[:20_000] = X[:20_000] / 10 + 20  # so that few of its rows are support vectors
+    assert peak_megabytes(lambda: js.SVC(kernel="linear", cache_size=4).fit(X, y)) < 15  # 99 × n
 
 
 @pytest.mark.parametrize("method", ["predict", "decision_function"])

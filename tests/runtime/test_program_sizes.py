@@ -22,7 +22,7 @@ def held_out_loss(gamma, C, X, y, queries):
 
 
 @pytest.mark.parametrize(
-    ("n", "for_fit", "for_gradient"), [(25, 2000, 2650), (1000, 2800, 4700), (10_000, 5900, 9500)]
+    ("n", "for_fit", "for_gradient"), [(25, 2000, 2650), (1000, 2800, 4700), (10_000, 5700, 9200)]
 )
 def test_a_jitted_fit_and_its_gradient(n, for_fit, for_gradient):
     shapes = [(), (), (n, 10), (n,), (200, 10)]
@@ -34,10 +34,10 @@ def test_a_jitted_fit_and_its_gradient(n, for_fit, for_gradient):
 def test_the_leaves(x64):
     kernel = js.RBF(np.float64(1))
     rows = kernel.prepare(DenseRows(np.zeros((1024, 16))), None, "float32")
-    square, table = np.zeros((1024, 1024), np.float32), np.zeros((6, 1024))
+    square, table = np.zeros((1024, 1024), np.float32), np.zeros((9, 1024))
     sizes = [
-        count_operations(lambda *a: inner_loop._solve_table("plain", *a), square, table),
+        count_operations(lambda *a: inner_loop._inner_loop("plain", *a), square, table),
         count_operations(lambda *a: leaves._block_leaf("float32", *a), kernel, rows, rows),
         count_operations(leaves._product_leaf, kernel, rows, rows, np.zeros(1024)),
     ]
-    assert np.all(np.array(sizes) <= [350, 20, 30]), sizes
+    assert np.all(np.array(sizes) <= [380, 20, 30]), sizes

@@ -24,6 +24,7 @@ from jaxsvm._fit.training import Training
 from jaxsvm._gram.dense import DenseRows
 from jaxsvm._gram.matrix import Stored
 from jaxsvm._qp.status import NO_FAULT
+from jaxsvm._runtime import device
 from jaxsvm._runtime.shards import RowSharding
 from jaxsvm._solvers import lanes, phases
 
@@ -166,14 +167,14 @@ def test_the_progress_bar_counts_fits(capsys):
 
 def test_fits_side_by_side_as_on_a_gpu(monkeypatch):
     batches, solve = [], lanes.solve_in_lanes
-    monkeypatch.setattr(pipeline, "current_device", lambda: SimpleNamespace(is_cpu=False))
+    monkeypatch.setattr(device, "_CPU", device._GPU)
     monkeypatch.setattr(pipeline, "_FEWEST_ROWS_FOR_LANES", 0)
     monkeypatch.setattr(lanes, "solve_in_lanes", lambda *a: batches.append(len(a[3])) or solve(*a))
     grid = {"C": [0.3, 1, 3], "gamma": [2]}
     ours, theirs = ours_and_theirs(
         lambda library: library.SVC(tol=1e-6, cache_size=20_000), grid, return_train_score=True
     )
-    assert batches == [3, 3, 3, 1]  # three folds and a spare lane for each C, and then the refit
+    assert batches == [3, 3, 3, 1]  # three folds for each C, and then the refit
     assert_same_scores(ours, theirs)
     expected = theirs.best_estimator_.intercept_
     np.testing.assert_allclose(ours.best_estimator_.intercept_, expected, atol=1e-4)
