@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxsvm._fit import pair_folds
 from jaxsvm._fit.multiclass import pair_numbers
 from jaxsvm._fit.pipeline import Failure, Group, Path, Progress, solve_groups
 from jaxsvm._fit.prediction import Predictor
@@ -68,13 +69,19 @@ def calibrate(
         tags = [np.flatnonzero(is_held_out)]
         paths.append(Path(weight * factor, [training.formulation], tags, deliver, start))
 
+    counted = sample_weight * (training.weight > 0)
+    if not sharding.axes and (gram := pair_folds.shared_gram(training, solver)):
+        weights = np.array([path.weight for path in paths])
+        folds = weights, fold_of, start
+        values, worst = pair_folds.held_out_values(training, gram, *folds, solver, show)
+        return fit_sigmoids(values, labels, counted), worst
     group, worst = Group(training.replace(start=None), solver, paths), Status.CONVERGED
     n_threads = 1 if sharding.axes else pool.count_threads()
     for result in solve_groups([group], n_threads, None, sharding, show):
         if isinstance(result, Failure):
             raise result.error
         worst = max(worst, result)
-    return fit_sigmoids(values, labels, sample_weight * (training.weight > 0)), worst
+    return fit_sigmoids(values, labels, counted), worst
 
 
 def _own_values(

@@ -14,8 +14,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxsvm as js
+from jaxsvm._fit import pair_folds
 from jaxsvm._sklearn import calibration, grid_run
 from jaxsvm._sklearn.probabilities import class_probabilities
+from jaxsvm._solvers import folds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The `probability` parameter:FutureWarning")
 
@@ -45,11 +47,9 @@ def test_sigmoids_are_platts_on_libsvms_held_out_values(k):
     weight, settings = 1.0 + np.arange(120) % 3, {"gamma": 0.3, "tol": 1e-8}
     settings |= {"class_weight": {0: 2}, "decision_function_shape": "ovo"}
     ours = js.SVC(probability=True, **settings).fit(X, y, weight)
-    folds, values = (
-        calibration.deal(y, 5, np.random.RandomState(0)),
-        np.zeros((120, len(ours.probA_))),
-    )
-    for test in (folds == number for number in range(5)):
+    fold_of = calibration.deal(y, 5, np.random.RandomState(0))
+    values = np.zeros((120, len(ours.probA_)))
+    for test in (fold_of == number for number in range(5)):
         factor = np.bincount(y, weight) / np.bincount(y[~test], weight[~test])
         model = svm.SVC(**settings).fit(X[~test], y[~test], (weight * factor[y])[~test])
         values[test] = model.decision_function(X[test]).reshape(test.sum(), -1)
@@ -150,6 +150,43 @@ def test_every_form_of_input_and_solver_gives_the_same(k):
         probabilities(cache_size=0.01),
     ):
         assert_allclose(found, probabilities(), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("model", "form", "is_proven"),
+    [
+        (js.SVC(class_weight={1: 3}), np.asarray, True),
+        (js.SVC(kernel="linear", C=0.1), sp.csr_array, True),
+        (js.NuSVC(nu=0.6), np.asarray, True),
+        (js.SVC(tol=1e-8), np.asarray, False),
+        (js.SVC(C=np.inf, gamma=2), np.asarray, None),
+        (js.SVC(gamma=0.2), lambda X: np.r_[X[:1], [[1e20] * 5], X[2:]], False),
+        (js.SVC(max_iter=5), np.asarray, False),
+    ],
+)
+def test_a_pairs_folds_give_together_what_they_give_alone(model, form, is_proven, monkeypatch):
+    X, y, _, _ = problem(3)
+    weight, from_one_block, proofs = np.arange(120) % 4, folds._from_one_block, []
+
+    def fitted():
+        model.set_params(probability=True).fit(form(X), y, weight)
+        return np.r_[model.probA_, model.probB_], model.fit_status_
+
+    def noted(*arguments):
+        result = from_one_block(*arguments)
+        proofs.extend(result[1])
+        return result
+
+    expected, status = fitted()
+    monkeypatch.setattr(folds, "_from_one_block", noted)
+    for limit in ("_FEWEST_PAIRS", "_FEWEST_ROWS"):
+        monkeypatch.setattr(pair_folds, limit, 1)
+    found, found_status = fitted()
+    assert len(proofs) == 15 and is_proven in (None, all(proofs)) and found_status == status
+    assert np.isfinite(found).all()
+    if not status:
+        assert_allclose(found, expected, atol=10 * model.tol + 1e-5)
 
 
 def test_fits_repeat_unless_the_seed_changes():
