@@ -24,6 +24,10 @@ def named_kernel(
     fields = _field_names(kind)
     if "gamma" in fields and isinstance(gamma, str):
         spread = X.shape[1] * (_variance(X, weight) if gamma == "scale" else 1)
+        if not spread < np.inf:
+            raise ValueError(
+                "X is too large for gamma='scale': its variance overflows. Scale the features."
+            )
         gamma = 1 / spread if spread else 1.0
     gamma = gamma if np.isscalar(gamma) else np.array(gamma, np.float64)
     given = {"gamma": gamma, "coef0": coef0, "degree": degree}
@@ -50,6 +54,7 @@ def is_precomputed(kernel: Any) -> bool:
     )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _variance(X: Any, weight: np.ndarray) -> float:
     """The variance of all of X's entries, as if each row were repeated `weight` times."""
     if not weight.all():
@@ -67,7 +72,7 @@ def _variance(X: Any, weight: np.ndarray) -> float:
             deviation = X[start : start + step] - mean
             variance += share[start : start + step] @ np.vecdot(deviation, deviation)
     # Equal entries still differ from their mean by its rounding error.
-    return float(variance) if variance > (1e-14 * mean) ** 2 else 0.0
+    return 0.0 if variance**0.5 <= 1e-14 * abs(mean) < np.inf else float(variance)
 
 
 def is_matrix_callable(kernel: Any, X: Any) -> bool:

@@ -38,6 +38,19 @@ def test_sparse_timestamps_do_not_cancel():
     np.testing.assert_allclose(js.gram(js.RBF(0.1), sp.csr_array(rows)), expected, rtol=1e-4)
 
 
+def test_a_variance_that_overflows_does_not_become_a_gamma():
+    for size in (1e160, 1.7e308):
+        with pytest.raises(ValueError, match="too large for gamma='scale'"):
+            js.SVC().fit(size * np.array([[0.1, 0.9], [0.8, 0.7]]), [0, 1])
+
+
+def test_the_remedy_for_a_slightly_asymmetric_matrix_works():
+    K = np.eye(4) + 1e-3 * np.tri(4, k=-1)
+    with pytest.raises(ValueError, match=r"average it with its transpose: \(K \+ K.T\) / 2"):
+        js.SVC(kernel="precomputed").fit(K, [0, 0, 1, 1])
+    assert js.SVC(kernel="precomputed").fit((K + K.T) / 2, [0, 0, 1, 1]).score(K, [0, 0, 1, 1]) == 1
+
+
 def test_an_asymmetric_kernel_matrix_is_refused():
     with pytest.raises(ValueError, match="not symmetric"):
         js.SVC(kernel="precomputed").fit(X[::-1] @ X.T, y)
