@@ -22,6 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"jaxsvm._cli.{options.command}").run(options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for Python's last flush
+        return 141
     except OSError as error:
         _say(f"{error.filename}: {error.strerror}" if error.filename else error)
     except (ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -1,4 +1,4 @@
-"""`jaxsvm scale`, whose output is svm-scale's to the byte."""
+"""`jaxsvm scale`, whose output has svm-scale's layout and digits."""
 
 import argparse
 import itertools

@@ -62,9 +62,8 @@ def _other_format(lines: list[str]) -> str | None:
     if "\0" in start[0] or "\0" in start[-1]:
         return "is not UTF-8 text. Save it as that, in lines of `label index:value ...`."
     words = [word for line in start for word in line.split()]
-    if any(re.fullmatch(r"\d+:[^,;:]+", word) for word in words) or not re.search(
-        r"[,;|\s]", start[-1]
-    ):
+    has_features = any(re.fullmatch(r"\d+:[^,;:]+(,\d+)?", word) for word in words)
+    if has_features or not re.search(r"[,;|\s]", start[-1]):
         return None
     return (
         "looks like a CSV table, and the commands read only LIBSVM's lines of `label index:value "

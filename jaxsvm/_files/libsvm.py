@@ -139,7 +139,7 @@ def read_libsvm(path: AnyPath) -> Fields:
         if start.startswith(SIGNATURE.decode()):
             raise Refusal("this is not a LIBSVM model. If jaxsvm.save wrote it, use jaxsvm.load.")
         if start != "svm_type":
-            raise Refusal("this is not a model file: LIBSVM's start with `svm_type`.")
+            raise Refusal("this is not a model file: LIBSVM's are UTF-8 and start with `svm_type`.")
         file.seek(0)
         lines = file.readlines()
         end = next((i for i, line in enumerate(lines) if line.strip() == "SV"), None)

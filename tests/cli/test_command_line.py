@@ -9,30 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_cases import FOUR, GUESSES, TARGET, TWO, X, Z, write
 from libsvm import svmutil
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
-from sklearn.datasets import load_svmlight_file
 from sklearn.model_selection import cross_val_predict, cross_val_score
-from sklearn.preprocessing import MinMaxScaler
 
 import jaxsvm as js
-from jaxsvm import _cli
 from jaxsvm._cli.options import parse
 from jaxsvm._cli.problem import folds, read_problem
-
-rng = np.random.default_rng(0)
-X, Z = rng.uniform(0, 2, size=(48, 3)).round(3), rng.uniform(0, 2, size=(100, 3)).round(3)
-X[X < 0.4] = 0
-TARGET = (X[:, 0] - X[:, 1] ** 2 + 0.3 * rng.normal(size=48)).round(3)
-TWO, FOUR = np.where(TARGET > -0.2, 1, -1), np.array([9, -3, 5, 0])[rng.permutation(48) % 4]
-GUESSES = rng.choice([-1, 1], 100)
-
-
-def write(name, rows, labels, indices=(1, 2, 3)):
-    with open(name, "w") as file:
-        for row, label in zip(rows, labels, strict=True):
-            print(label, *(f"{i}:{x}" for i, x in zip(indices, row, strict=True) if x), file=file)
 
 
 def libsvm_predictions(data, model):
@@ -42,27 +27,6 @@ def libsvm_predictions(data, model):
 
 def libsvm_model(flags):
     return svmutil.svm_train(*svmutil.svm_read_problem("train"), f"-q {flags}")
-
-
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_cli, "_keep_compiled_code", lambda: None)  # it would outlive the test
-    write("train", X, TWO)
-    write("test", Z, GUESSES)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, status=0):
-        capsys.readouterr()
-        try:
-            assert _cli.main(command.split()) == status, capsys.readouterr().err
-        except SystemExit as exit:
-            assert exit.code == status
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -216,41 +180,6 @@ def test_rows_without_labels_get_predictions_and_no_score(run):
     write("test", Z, [""] * 100)
     assert run("predict test train.model out") == ("", "")
     assert Path("out").read_text() == Path("expected").read_text()
-
-
-# What svm-scale of LIBSVM 3.24 prints and saves for these rows.
-UNSCALED = "1 1:2 2:5 4:-1\n-1 1:4 2:5\n0.5 1:3.1 2:5 4:3\n"
-SCALED = {
-    "": ("1 1:-1 4:-1 \n-1 1:1 4:-0.5 \n0.5 1:0.1 4:1 \n", "x\n-1 1\n1 2 4\n4 -1 3\n"),
-    "-l 0 -u 2 -y -2 0": (
-        "0 \n-2 1:2 4:0.5 \n-0.5 1:1.1 4:2 \n",
-        "y\n-2 0\n-1 1\nx\n0 2\n1 2 4\n4 -1 3\n",
-    ),
-}
-
-
-@pytest.mark.parametrize("flags", SCALED)
-def test_scale_prints_and_saves_what_svm_scale_does(flags, run):
-    Path("data").write_text(UNSCALED)
-    assert (run(f"scale {flags} -s ranges data").out, Path("ranges").read_text()) == SCALED[flags]
-    assert run("scale -r ranges data").out == SCALED[flags][0]
-
-
-def test_scale_applies_saved_ranges_to_other_rows(run):
-    Path("ranges").write_bytes(SCALED[""][1].replace("\n", "\r\n").encode("utf-8-sig"))
-    Path("data").write_text("1:6 2000000000:1\n1:3 4:1\n")
-    out, err = run("scale -r ranges data")
-    assert out == "1:3 4:-0.5 \n1:0\n" and "such as 2000000000. They are scaled to 0" in err
-    Path("ranges").write_text("x\n-1 1\n1 2\n")
-    assert "ranges: line 3: expected `index least most`" in run("scale -r ranges data", 1).err
-
-
-def test_scale_matches_scikit_learns_scaler(run):
-    run("scale -s ranges train")
-    Path("scaled").write_text(run("scale -r ranges test").out)
-    rows, labels = load_svmlight_file("scaled")
-    assert_allclose(rows.toarray(), MinMaxScaler((-1, 1)).fit(X).transform(Z), atol=1e-5)
-    assert_array_equal(labels, GUESSES)
 
 
 def test_search_defaults_to_the_practical_guides_grid():
