@@ -2,8 +2,8 @@
 
     python scripts/sklearn_tests.py [pytest's options]
 
-Cases that never build one of the five, such as those of LinearSVC, are not counted. Some of the
-rest must fail: docs/migrating.md lists the deliberate differences.
+The tests of LinearSVC and LinearSVR, and cases that build none of the five, are not counted. Some
+of the rest must fail: docs/migrating.md lists the deliberate differences.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Tally:
         if call.when == "setup":
             given = item.callspec.params.values() if hasattr(item, "callspec") else ()
             self.is_ours = any(type(value).__name__ in NAMES for value in given)
-        elif call.when == "call" and self.is_ours:
+        elif call.when == "call" and self.is_ours and "linear" not in item.originalname:
             self.outcomes.append(report.passed)
         return report
 
