@@ -21,7 +21,7 @@ from jaxsvm._solvers.folds import SIZES, solve_folds
 from jaxsvm._solvers.settings import SMO, Solver
 
 _FEWEST_PAIRS = 20  # that repay compiling for their size
-_FEWEST_ROWS = 256  # of a pair; the pipeline solves smaller ones in batches
+_FEWEST_ROWS = 640  # of a pair; the pipeline solves the folds of smaller ones in batches
 _MOST_PADDING = 2  # the largest pair's rows over the mean
 
 

@@ -24,7 +24,7 @@ from jaxsvm._solvers.inner_loop import solve_block
 from jaxsvm._solvers.settings import SMO
 
 # Of a block. The inner loop's search needs lengths that have only small prime factors.
-SIZES = [64 * k for k in (6, 8, 10, 12, 14, 16, 18, 21, 24, 28, 32, 36, 40)]
+SIZES = [64 * k for k in (12, 14, 16, 18, 21, 24, 28, 32, 36, 40)]
 _CALLS = 2  # since a ν-SVC's tolerance is known only after the first
 _STEPS_PER_ROW = 10  # in a call
 _OVERSHOOT = 0.9
