@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxsvm as js
 from jaxsvm._fit import pair_folds
+from jaxsvm._fit.results import Solved
 from jaxsvm._sklearn import calibration, grid_run
 from jaxsvm._sklearn.probabilities import class_probabilities
 from jaxsvm._solvers import folds
@@ -217,14 +218,14 @@ def test_the_methods_follow_the_parameter_and_the_last_fit():
 
 def test_a_fold_without_a_model_is_left_out(monkeypatch):
     X, y, Z, truth = problem(2)
-    expected, finish, calls = js.NuSVC(probability=True).fit(X, y), calibration.finish, []
+    expected, finish, calls = js.NuSVC(probability=True).fit(X, y), Solved.finish, []
 
-    def without_a_margin(fold, solution):
-        calls.append(1)
-        status = js.Status.NO_MARGIN if len(calls) == 1 else solution.status
-        return finish(fold, solution._replace(status=np.int32(status)))
+    def without_a_margin(solved):
+        calls.append(1)  # the first is the whole fit
+        status = js.Status.NO_MARGIN if len(calls) == 2 else solved.solution.status
+        return finish(solved._replace(solution=solved.solution._replace(status=np.int32(status))))
 
-    monkeypatch.setattr(calibration, "finish", without_a_margin)
+    monkeypatch.setattr(Solved, "finish", without_a_margin)
     found = js.NuSVC(probability=True).fit(X, y)
     assert found.probA_ != expected.probA_
     assert log_loss(truth, found.predict_proba(Z)) < 1.1 * log_loss(
