@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import jax
-from gpu_compile import compile_for_h100
+from gpu_cards import H100
 
 from jaxsvm._solvers.inner_loop import _inner_loop
 
@@ -24,7 +24,7 @@ def kernel_ptx(size: int, dtype: str) -> str:
     shapes = jax.ShapeDtypeStruct((size, size), dtype), jax.ShapeDtypeStruct((9, size), "float64")
     with tempfile.TemporaryDirectory() as folder, jax.enable_x64():
         os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-        compile_for_h100(lambda *arrays: _inner_loop("fused", *arrays), *shapes)
+        H100.compile(lambda *arrays: _inner_loop("fused", *arrays), *shapes)
         (path,) = Path(folder).glob("*.ptx")
         return path.read_text("utf-8")
 
