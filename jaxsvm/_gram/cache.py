@@ -5,26 +5,28 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxsvm._gram import leaves
-from jaxsvm._gram.matrix import Computed, Matrix, add_rows
+from jaxsvm._gram.matrix import Computed, Matrix, Stored, add_rows
+from jaxsvm._gram.precomputed import gather_block
 from jaxsvm._runtime.device import current_device
-from jaxsvm._runtime.executors import Array, Scalar, T
+from jaxsvm._runtime.executors import Array, Scalar
 
 _DEAR_ENTRY = 1.1  # nanoseconds; below it, touching fresh memory costs more than it saves
+_LARGEST_PART = 6144  # rows
 
 
 class Cached(Matrix):
     """Rows are added until it is full and never evicted: most are needed to the end."""
 
+    stores_parts = True
+
     def __init__(self, matrix: Computed, memory: np.ndarray) -> None:
-        """Take two thirds of the flat float32 `memory`; lend the rest to one part at a time."""
+        """The flat float32 `memory` holds one part at a time, and then the rows."""
         n = len(matrix)
-        size = min(n, 2 * len(memory) // 3 // n)
-        self._matrix, self._spare = matrix, memory[size * n :]
-        self._values, self._slot_of, self.n_kept = (
-            memory[: size * n].reshape(size, n),
-            np.full(n, -1),
-            0,
-        )
+        room = min(len(memory) // 3, _LARGEST_PART**2, n * n)
+        size = min(n, (len(memory) - room) // n)
+        self._matrix, self._part = matrix, memory[:room]
+        self._values = memory[room : room + size * n].reshape(size, n)
+        self._slot_of, self.n_kept = np.full(n, -1), 0
 
     @classmethod
     def if_it_pays(cls, matrix: Matrix, memory: Callable[[], np.ndarray]) -> Matrix:
@@ -42,13 +44,22 @@ class Cached(Matrix):
         return self._matrix.entry_cost / 2
 
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
-        return self.if_it_pays(self._matrix.take(index), lambda: self._spare)
+        """Nearly all of a part's entries get used. The last part is overwritten."""
+        matrix, (rows, places) = self._matrix, np.unique(index, return_inverse=True)
+        if (n := len(rows)) ** 2 > len(self._part):
+            return matrix.take(index)
+        order = np.argsort(self._slot_of[rows] < 0, kind="stable")
+        rows, values = rows[order], self._part[: n * n].reshape(n, n)
+        n_kept = np.count_nonzero((slots := self._slot_of[rows]) >= 0)
+        gather_block(self._values, slots[:n_kept], rows, values[:n_kept])
+        leaves.write_transposed(values[n_kept:, :n_kept], values[:n_kept, n_kept:])
+        if n_kept < n:
+            new = matrix.rows_at(rows[n_kept:])
+            leaves.block(matrix.kernel, new, new, "float32", values[n_kept:, n_kept:])
+        return Stored(values, np.argsort(order)[places])
 
     def dense(self) -> Array:
         return self._matrix.dense()
-
-    def with_block(self, use: Callable[[Array], T]) -> T:
-        return self._matrix.with_block(use)
 
     def slots(self, rows: Array) -> Array:
         """Where the rows are kept, once those that fit are added; −1 for the others."""

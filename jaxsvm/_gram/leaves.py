@@ -32,8 +32,9 @@ _FEW_ROWS = 8  # the height of a tile for a user's kernel and a handful of queri
 _TILE_WORK, _PACKING_ROWS = 4e4, 100  # what a tile costs besides its entries: nanoseconds and rows
 _LEAF_OVERHEAD = 6e4  # nanoseconds that NumPy may lose, since a leaf must be called and compiled
 _CACHED_ENTRIES = 2**17  # in a NumPy tile of dense rows
-_SPARSE_LINES = 64  # of the shorter side, in a tile of sparse rows
+_SPARSE_ENTRIES = 2**18  # in a tile of sparse rows, for which each call of SciPy costs more
 _THREADED_WORK = 3e6  # nanoseconds of NumPy's work that are worth sharing among threads
+_DEAR_ENTRY = 1  # nanoseconds
 _FLAT_BLOCK = 128, 2048  # for few rows against many
 
 
@@ -84,14 +85,17 @@ def _product_tile(kernel: Kernel, left: Rows, right: Rows) -> tuple[int, int]:
     return min(height, most), min(width, most)
 
 
-def _square_tile() -> tuple[int, int]:
-    return current_device().host_working_set, current_device().host_working_set
+def _square_tile(cost: float) -> tuple[int, int]:
+    """Where entries are dear, smaller tiles waste less at the edges and on the diagonal."""
+    size = current_device().host_working_set // (2 if cost > _DEAR_ENTRY else 1)
+    return size, size
 
 
 def _numpy_tile(left: Rows, right: Rows) -> tuple[int, int]:
     n, m = len(left), len(right)
     if left.is_sparse:  # the longer side stays whole, since it keeps its transposed copy
-        return (n, _SPARSE_LINES) if n > m else (_SPARSE_LINES, m)
+        lines = max(64, _SPARSE_ENTRIES // max(n, m))
+        return (n, lines) if n > m else (lines, m)
     width = max(1, min(m, max(512, _CACHED_ENTRIES // max(1, n))))
     return _CACHED_ENTRIES // width, width
 
@@ -227,13 +231,12 @@ def for_each_block(
     rows, columns = first_rows(left), first_rows(right)
     n, m = len(rows), len(columns)
     is_flat = n > 4 * _FEW_ROWS and m >= _FLAT_BLOCK[1] // 2 and staged is not None
-    if uses_numpy := _uses_numpy(
-        kernel, rows, columns, (lambda: _FLAT_BLOCK) if is_flat else _square_tile
-    ):
-        height, width = _numpy_tile(rows, columns) if n <= m else _numpy_tile(columns, rows)
-    else:
-        height, width = _FLAT_BLOCK if is_flat else _square_tile()
+    cost = entry_cost(kernel, columns)
+    height, width = _FLAT_BLOCK if is_flat else _square_tile(cost)
+    if not (uses_numpy := _uses_numpy(kernel, rows, columns, lambda: (height, width))):
         height = _FEW_ROWS if n <= 4 * _FEW_ROWS else height
+    elif not (upper_only and rows.is_sparse):
+        height, width = _numpy_tile(rows, columns) if n <= m else _numpy_tile(columns, rows)
 
     def part(rows: Prepared, start: int, size: int) -> Prepared:
         if not uses_numpy:
@@ -246,7 +249,8 @@ def for_each_block(
             kept[j, width] = part(right, j, width)
 
     def of_rows(i: int) -> None:
-        left_part, last = part(left, i, height), None
+        left_part = kept[i, width] if left is right and height == width else part(left, i, height)
+        last = None
         for j in range(i // width * width if upper_only else 0, m, width):
             # The device works on a block while the one before it is used.
             block = (
@@ -265,7 +269,7 @@ def for_each_block(
             values: np.ndarray = np.asarray(block)[: n - i, : m - j]
             use(slice(i, i + len(values)), slice(j, j + values.shape[1]), values)
 
-    work = n * m * entry_cost(kernel, columns) if uses_numpy and n > height else 0
+    work = n * m * cost if uses_numpy and n > height else 0
     _shared_out(of_rows, range(0, n, height), work)
 
 
@@ -282,7 +286,7 @@ def block(
     if not isinstance(rows.entries, np.ndarray):
         return kernel.block(left, right).astype(dtype)
     whole = aligned_empty((len(rows), len(columns)), dtype) if out is None else out
-    is_mirrored = left is right and not rows.is_sparse and kernel.entry_cost(rows.shape[1]) > 1
+    is_mirrored = left is right and entry_cost(kernel, rows) > _DEAR_ENTRY
 
     def write(i: slice, j: slice, values: np.ndarray) -> None:
         # Below the diagonal is the mirror's alone, or two threads would race to write it.
@@ -290,19 +294,39 @@ def block(
         whole[i, j.start + skipped : j.stop] = values[:, skipped:]
         if is_mirrored and j.stop > i.stop:
             first = max(j.start, i.stop)
-            whole[first : j.stop, i] = values[:, first - j.start :].T
+            write_transposed(whole[first : j.stop, i], values[:, first - j.start :])
 
     for_each_block(write, kernel, left, right, dtype, staged, is_mirrored)
     return whole
 
 
+def write_transposed(target: np.ndarray, source: np.ndarray) -> None:
+    """In strips, which NumPy copies several times as fast as the whole."""
+    for i in range(0, len(source), 16):
+        target[:, i : i + 16] = source[i : i + 16].T
+
+
+def symmetric_product(kernel: Kernel, rows: Prepared, coef: np.ndarray) -> np.ndarray:
+    """K(rows, rows) @ coef in float64 on the host, from the upper half of K."""
+    sums: dict[int, np.ndarray] = {}  # apart for each strip, so no thread's timing matters
+
+    def add(i: slice, j: slice, values: np.ndarray) -> None:
+        total = sums.setdefault(i.start, np.zeros(len(coef)))
+        own, mirrored = (max(0, edge - j.start) for edge in (i.start, i.stop))
+        total[i] += values[:, own:] @ coef[j][own:]
+        total[j][mirrored:] += coef[i] @ values[:, mirrored:]
+
+    for_each_block(add, kernel, rows, rows, "float64", upper_only=True)
+    return sum((sums[start] for start in sorted(sums)), np.zeros(len(coef)))
+
+
 def square_block(kernel: Kernel, rows: Prepared, dtype: str) -> Array:
     """K of a working set. A leaf's result stays on the device, with spare rows and columns."""
-    first, size = first_rows(rows), current_device().host_working_set
+    first = first_rows(rows)
     if not isinstance(first.entries, np.ndarray):
         return block(kernel, rows, rows, dtype)
-    size //= 2 if len(first) <= size // 2 and entry_cost(kernel, first) > 1 else 1
-    if _uses_numpy(kernel, first, first, lambda: (size, size)):
+    size = _square_tile(entry_cost(kernel, first))[0]
+    if len(first) > size or _uses_numpy(kernel, first, first, lambda: (size, size)):
         return block(kernel, rows, rows, dtype)
     staged = _staged(kernel, rows, 0, size)
     return _compiled_block(dtype, kernel, staged, staged, wait=False)

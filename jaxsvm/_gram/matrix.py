@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +33,7 @@ from jaxsvm._runtime.record import Record
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
+_DEAR_EXACT_ENTRY = 3  # nanoseconds; from here on, using an entry twice beats computing it twice
 _WHOLE_PRODUCT = 1024  # rows; up to here, a stored matrix is multiplied whole
 _LARGEST_COPY = 5792  # rows of a stored matrix; a copy is faster to read, but takes memory
 _ROWS_PER_SUM = 8, 32  # stored rows that are added in their own precision: traced, and on the host
@@ -40,6 +41,8 @@ _ROWS_PER_SUM = 8, 32  # stored rows that are added in their own precision: trac
 
 class Matrix:
     """A symmetric matrix, of which a solver needs small blocks and products."""
+
+    stores_parts: ClassVar[bool] = False  # whether `take` computes all of a part's entries
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -146,8 +149,17 @@ class Computed(Matrix, Record):
         """The leaves' copies of the rows."""
         return {}
 
+    def _is_dear_on_host(self, coef: Array) -> bool:
+        return on_host(coef) and self.entry_cost > _DEAR_EXACT_ENTRY and not self.kernel.is_factored
+
     def product(self, columns: Array, coef: Array, count: Scalar, wanted: Array | None) -> Array:
         is_fast = self.dtype == "float32"
+        if not is_fast and wanted is not None and self._is_dear_on_host(coef):
+            both = np.union1d(np.flatnonzero(wanted), columns)
+            if len(both) ** 2 < 1.5 * np.count_nonzero(wanted) * len(columns):
+                rows, weights = self.rows_at(both), np.bincount(columns, coef, len(self))[both]
+                f = self._apply(lambda k, x, _: leaves.symmetric_product(k, x, weights), rows, rows)
+                return scattered(f, both, len(both), len(self))
         places, n_rows = (None, self.count) if wanted is None or is_fast else compact(wanted)
         left, staged = self.rows_at(places), self.staged if is_fast and on_host(coef) else None
 

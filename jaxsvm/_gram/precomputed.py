@@ -7,8 +7,11 @@ import numpy as np
 
 from jaxsvm._gram.dense import matmul
 from jaxsvm._kernels.rows import Rows
+from jaxsvm._runtime import pool
 from jaxsvm._runtime.executors import Array, namespace, take
-from jaxsvm._runtime.resize import resized
+from jaxsvm._runtime.resize import aligned_empty, resized
+
+_CACHE_LINE, _CACHED_ENTRIES = 64, 2**17  # bytes; and what NumPy gathers at a time
 
 
 class PrecomputedRows(Rows):
@@ -59,15 +62,25 @@ class PrecomputedRows(Rows):
         return take(matmul(self.values, vector), self.index)
 
 
-def gather_block(values: Array, rows: Array, columns: Array) -> Array:
-    """`values[rows][:, columns]`, with no larger array between."""
+def gather_block(
+    values: Array, rows: Array, columns: Array, out: np.ndarray | None = None
+) -> Array:
+    """`values[rows][:, columns]`, with no larger array between. The host may give it a place."""
     if namespace(values, rows, columns) is jnp:
         return take(values.ravel(), rows[:, None].astype(int) * values.shape[1] + columns)
-    block = np.empty((len(rows), len(columns)), values.dtype)
-    if values.flags.c_contiguous:
-        for i in range(0, len(rows), 32):  # a few rows at a time, whose places stay in the cache
-            places = rows[i : i + 32, None].astype(int) * values.shape[1] + columns
-            values.take(places, out=block[i : i + 32], mode="clip")
-    else:
+    block = aligned_empty((len(rows), len(columns)), values.dtype) if out is None else out
+    if not values.flags.c_contiguous:
         block[:] = values[rows[:, None], columns]
+        return block
+    # Memory is read a line at a time anyway, and whole rows stream faster than scattered entries.
+    width, columns = values.shape[1], columns.astype(np.intp)
+    streams = width * values.itemsize < 2 * _CACHE_LINE * len(columns)
+    step = max(1, _CACHED_ENTRIES // (width if streams else max(1, 2 * len(columns))))
+    with pool.outside_python:
+        for i in range(0, len(rows), step):
+            some, part = rows[i : i + step], block[i : i + step]
+            if streams:
+                values.take(some, axis=0).take(columns, axis=1, out=part, mode="clip")
+            else:
+                values.take(some[:, None].astype(int) * width + columns, out=part, mode="clip")
     return block

@@ -26,6 +26,7 @@ class SplitRows(Rows):
     used: np.ndarray  # the numbers of the columns in use, in order
     new_numbers: np.ndarray  # and their places in the head followed by the tail
     n_features: int
+    matches: float  # of the tail's columns, between two typical rows
 
     is_sparse = True
     largest_expanded_norm = SparseRows.largest_expanded_norm
@@ -37,7 +38,9 @@ class SplitRows(Rows):
         is_rare = counts < max(2, _FREQUENT * matrix.shape[0])
         new_numbers = np.empty(len(used), np.int32)
         new_numbers[np.argsort(is_rare, kind="stable")] = np.arange(len(used))
-        return cls._split(matrix, new_numbers[places], len(used) - is_rare.sum(), used, new_numbers)
+        matches = float(np.sum((counts[is_rare] / max(1, matrix.shape[0])) ** 2))
+        n_frequent = len(used) - is_rare.sum()
+        return cls._split(matrix, new_numbers[places], n_frequent, used, new_numbers, matches)
 
     @classmethod
     def _split(
@@ -47,6 +50,7 @@ class SplitRows(Rows):
         n_frequent: int,
         used: np.ndarray,
         new_numbers: np.ndarray,
+        matches: float,
     ) -> Self:
         import scipy.sparse
 
@@ -56,7 +60,7 @@ class SplitRows(Rows):
         ends = np.concatenate([[0], np.cumsum(is_rare)]).astype(np.int32)[matrix.indptr]
         parts = matrix.data[is_rare], (columns[is_rare] - n_frequent).astype(np.int32), ends
         tail = scipy.sparse.csr_array(parts, (n, len(used) - n_frequent + 1))
-        return cls(head, tail, np.arange(n), used, new_numbers, matrix.shape[1])
+        return cls(head, tail, np.arange(n), used, new_numbers, matrix.shape[1], matches)
 
     def in_own_form(self, queries: Rows) -> Self:
         if isinstance(queries, type(self)):
@@ -65,7 +69,9 @@ class SplitRows(Rows):
         places = np.searchsorted(self.used, matrix.indices)
         is_used = np.append(self.used, -1)[places] == matrix.indices
         columns = np.where(is_used, np.append(self.new_numbers, 0)[places], len(self.used))
-        return self._split(matrix, columns, self.head.shape[1], self.used, self.new_numbers)
+        return self._split(
+            matrix, columns, self.head.shape[1], self.used, self.new_numbers, self.matches
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +87,13 @@ class SplitRows(Rows):
 
     def with_per_row(self, arrays: tuple[Array, Array]) -> Self:
         return type(self)(
-            arrays[0], self.tail, arrays[1], self.used, self.new_numbers, self.n_features
+            arrays[0],
+            self.tail,
+            arrays[1],
+            self.used,
+            self.new_numbers,
+            self.n_features,
+            self.matches,
         )
 
     @functools.cached_property
@@ -104,8 +116,7 @@ class SplitRows(Rows):
         return self.head.shape[1] + np.diff(self._own_tail.indptr)
 
     def entry_cost(self) -> float:
-        matches = np.sum((np.diff(self._tail_by_columns.indptr) / max(1, len(self))) ** 2)
-        return 1.5 + 0.015 * self.head.shape[1] + 10 * float(matches)
+        return 1.5 + 0.015 * self.head.shape[1] + 10 * self.matches
 
     def total(self, function: Callable[[Array], Array], weights: Array) -> Array:
         tail = self._own_tail

@@ -104,6 +104,16 @@ class Dual(Record):
     def gradient(self, f: Array) -> Array:
         return self.p - self.per_variable(f)
 
+    def without_opposites(self, beta: Array) -> Array:
+        """A row's two variables with their common part cancelled, which never loses objective.
+
+        In a narrow tube the steps leave many such pairs, and they would count as free.
+        """
+        if self.copies == 1 or self.group is not None:
+            return beta
+        coef, xp = self.per_row(beta), namespace(beta)
+        return interleaved(xp.maximum(coef, 0), xp.minimum(coef, 0))
+
     def is_free(self, beta: Array) -> Array:
         return (self.lower < beta) & (beta < self.upper)
 

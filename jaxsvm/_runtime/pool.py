@@ -23,10 +23,11 @@ _MOST_THREADS = 8  # by default; the bookkeeping between compiled calls holds Py
 
 
 class _Worker(threading.local):
-    """What a thread of a pool shares with the others. Both are None in any other thread."""
+    """What a thread of a pool shares with the others. `stop` and `turn` are None elsewhere."""
 
     stop: threading.Event | None = None
     turn: Any = None  # a lock
+    depth = 0  # of `outside_python`
 
 
 _worker = _Worker()
@@ -76,11 +77,13 @@ class _OutsidePython:
     def __enter__(self) -> None:
         if _worker.stop is not None and _worker.stop.is_set():
             raise CancelledError
-        if _worker.turn is not None:
+        _worker.depth += 1
+        if _worker.turn is not None and _worker.depth == 1:
             _worker.turn.release()
 
     def __exit__(self, *_: Any) -> None:
-        if _worker.turn is not None:
+        _worker.depth -= 1
+        if _worker.turn is not None and not _worker.depth:
             _worker.turn.acquire()
 
 

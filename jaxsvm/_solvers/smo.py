@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm._gram.matrix import Matrix
 from jaxsvm._qp.dual import Dual
-from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.device import current_device, round_up
 from jaxsvm._runtime.executors import (
     Array,
     Scalar,
@@ -20,6 +20,7 @@ from jaxsvm._runtime.executors import (
     largest,
     loop,
     namespace,
+    on_host,
     put,
     take,
     unless_idle,
@@ -42,7 +43,9 @@ from jaxsvm._solvers.working_set import (
 _SMALLEST_SHRUNK = 5120  # variables; below it, an active set saves less than it costs
 _SHARDED_ACTIVE_SET = 8192  # fixed, so that the bytes exchanged do not grow with n
 _OVERSHOOT = 0.7  # parts aim below the tolerance, so that the whole need not return to them
-_ACTIVE_SHARE = 1 / 6  # of the variables
+_ACTIVE_SHARE, _LARGEST_SHARE = 1 / 6, 0.6  # of the variables: at first, and to be worth shrinking
+_ROOM_PER_FREE = 1.5  # places in an active set for each free variable
+_STORED_ACTIVE_SET = 2048  # variables, where a set costs the square of its size
 _PASS_CUT = 0.05  # of the gap
 _DEAR_BLOCK = 1.2  # nanoseconds an entry
 _STEP_WORK = 250  # nanoseconds
@@ -61,17 +64,29 @@ def first_active_set(dual: Dual) -> Array | None:
 
 def smo_round(inner_loop: str, whole: Part, goal: Goal, active_set: Array | None) -> Move:
     dual, minimum = whole.dual, namespace(whole.beta).minimum
-    if active_set is None:
+    if active_set is None or not (size := _active_size(whole, len(active_set))):
         gap = largest(_DEEPEST_CUT * whole.gap, 0.9 * goal.gap)
-        return _solve(inner_loop, whole, Goal(gap, minimum(goal.max_steps, 5 * len(dual) + 4000)))
-    if len(active_set) < len(dual):
-        active_set = select(dual, whole.beta, scores_of(dual.p, whole.gap), active_set)
+        move = _solve(inner_loop, whole, Goal(gap, minimum(goal.max_steps, 5 * len(dual) + 4000)))
+        return move._replace(beta=dual.without_opposites(move.beta), carry=active_set)
+    if size < len(dual):
+        active_set = select(dual, whole.beta, scores_of(dual.p, whole.gap), active_set, size)
 
     def improve(part: Part) -> Move:
         gap = largest(_useful_cut(part) * part.gap, _OVERSHOOT * goal.gap)
         return _solve(inner_loop, part, Goal(gap, minimum(goal.max_steps, 20 * len(part.dual))))
 
-    return improve_part(whole, active_set, improve)._replace(carry=active_set)
+    move = improve_part(whole, active_set, improve)
+    return move._replace(beta=dual.without_opposites(move.beta), carry=active_set)
+
+
+def _active_size(whole: Part, last: int) -> int:
+    """On the host a set grows to hold the free variables, and 0 stands for all the variables."""
+    if not on_host(whole.beta):
+        return last
+    least = min(last, _STORED_ACTIVE_SET) if whole.matrix.stores_parts else last
+    n_free = np.count_nonzero(whole.dual.is_free(whole.beta))
+    size = max(least, round_up(int(_ROOM_PER_FREE * n_free), 1024))
+    return 0 if size > _LARGEST_SHARE * len(whole.dual) else size
 
 
 def _useful_cut(part: Part) -> Scalar:
@@ -106,7 +121,7 @@ def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False)
         size //= 2
 
     def one_pass(last: _Passes) -> _Passes:
-        index = select(dual, last.beta, scores_of(last.g, active.gap), last.working_set)
+        index = select(dual, last.beta, scores_of(last.g, active.gap), last.working_set, size)
         part = restricted(matrix, dual, last.beta, last.g, index)
         is_open = (
             part.gap > goal.gap

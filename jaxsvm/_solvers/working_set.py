@@ -52,12 +52,12 @@ def _penalties(n: int) -> np.ndarray:
     return (1e30 * (1 + np.random.default_rng(0).random(n))).astype("float32")
 
 
-def select(dual: Dual, beta: Array, scores: Array, previous: Array) -> Array:
+def select(dual: Dual, beta: Array, scores: Array, previous: Array, size: int) -> Array:
     """The worst violators at both ends, then half of the previous set, free variables first."""
-    xp, size = namespace(beta), len(previous)
+    xp, rank = namespace(beta), np.arange(len(previous), dtype="float32") / len(previous)
     lower, kept_beta, upper = (take(x, previous) for x in (dual.lower, beta, dual.upper))
     usefulness = (lower < kept_beta).astype("float32") + (kept_beta < upper)
-    kept = take(previous, top(usefulness - np.arange(size, dtype="float32") / size, size // 2))
+    kept = take(previous, top(usefulness - rank, min(len(previous), size // 2)))
     # NumPy selects slowly among equal scores, and masks slowly with `where`.
     penalty, chosen = _penalties(len(beta)), [kept]
     ends: tuple[Array, Array] | list[Array]
@@ -65,7 +65,9 @@ def select(dual: Dual, beta: Array, scores: Array, previous: Array) -> Array:
     others = [] if dual.group is None else [dual.group * penalty, ~dual.group * penalty]
     ends = [end - other for end in ends for other in others] or ends
     for end in ends:
-        chosen.append(top(put(end, xp.concatenate(chosen), -np.inf), size // 2 // len(ends)))
+        chosen.append(
+            top(put(end, xp.concatenate(chosen), -np.inf), (size - len(kept)) // len(ends))
+        )
     # Interleaved by rank, so that the next round keeps the best of every list.
     return xp.concatenate([xp.stack(chosen[1:], axis=1).ravel(), kept])
 

@@ -1,7 +1,5 @@
 """Kernel rows that the host keeps between products."""
 
-import collections
-
 import numpy as np
 import pytest
 import reference
@@ -30,18 +28,29 @@ def test_cached_products_are_right_before_and_after_the_cache_fills(x64):
     assert 0 < kept[0] < kept[-2] == kept[-1] == 700
 
 
-def test_wide_rows_meet_the_contract_through_both_caches(monkeypatch):
-    product, hits = Cached.product, collections.Counter()
+@pytest.mark.parametrize("n_cached", [0, 150, 400])
+def test_a_part_is_right_whichever_of_its_rows_are_cached(x64, n_cached):
+    random, kernel = np.random.default_rng(1), js.RBF(1 / 300)
+    X = random.normal(size=(1500, 300))
+    gram = Gram.create(widened_on_host(kernel), DenseRows(X), np.ones(len(X), bool), store=False)
+    cache = Cached(gram.fast, np.empty(2 * len(X) ** 2, np.float32))
+    index = random.integers(0, len(X), 400)  # some rows come twice, as in regression
+    cache.slots(np.unique(index[:n_cached]))
+    expected = reference.gram(kernel, X[index], X[index])
+    np.testing.assert_allclose(cache.take(index).dense(), expected, atol=1e-5)
 
-    def counted(cache, columns, *rest):
-        hits[len(cache)] += np.sum(cache._slot_of[columns] >= 0)
-        return product(cache, columns, *rest)
 
-    monkeypatch.setattr(Cached, "product", counted)
+def test_wide_rows_meet_the_contract_through_the_cache(monkeypatch):
+    take, n_kept = Cached.take, []
+
+    def counted(cache, index):
+        n_kept.append(np.sum(cache._slot_of[index] >= 0))
+        return take(cache, index)
+
+    monkeypatch.setattr(Cached, "take", counted)
     random = np.random.default_rng(0)
     X = random.normal(size=(5600, 4)) @ random.normal(size=(4, 260))
     y = np.sign(X[:, 0] * X[:, 1] + random.normal(size=len(X)))
     model = js.fit_svc(js.RBF(1e-3), X, y, 3.0)
     reference.assert_optimal("svc", js.RBF(1e-3), X, y, model.exact_coef, C=3.0)
-    # One cache is of all the rows, and the others of active sets.
-    assert min(hits) < len(X) == max(hits) and min(hits.values()) > 100
+    assert n_kept[0] == 0 and max(n_kept) > 1000
