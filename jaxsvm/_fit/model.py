@@ -53,6 +53,11 @@ class Model(Record):
     n_features: int
     n_classes: int | None = None  # None unless the model is one-versus-one
 
+    @classmethod
+    def as_start(cls, formulation: Formulation, coef: Any, info: Any = None) -> "Model":
+        """All that `init` needs of a model."""
+        return cls(None, formulation, None, coef, None, None, info, 0)  # type: ignore[arg-type]
+
     @property
     def coef(self) -> Array:
         """One per training row; y·α for a classifier."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -125,6 +126,14 @@ class Tasks:
         return Task(
             xp.where(is_first, 1.0, -1.0), leading(take(weight, index), count), index, count, places
         )
+
+
+def solution_of(training: Training, whole: Solution, task: Task, number: Scalar) -> Solution:
+    """One task's part of the solution of them all."""
+    if not training.n_classes:
+        places = task.variable_places(training.formulation.copies)
+        return whole._replace(beta=whole.beta[places], roles=whole.roles[places])
+    return Solution(*map(task.read, whole[:2]), *jax.tree.map(lambda x: x[number], whole[2:]))  # type: ignore[arg-type]
 
 
 def conclude(formulation: Formulation, dual: Dual, state: State) -> Solution:

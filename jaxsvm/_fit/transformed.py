@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxsvm._fit import faults, pipeline
 from jaxsvm._fit.sources import matrix_megabytes, open_traced
-from jaxsvm._fit.training import Task, Tasks, Trained, Training, conclude, finish
+from jaxsvm._fit.training import Task, Tasks, Trained, Training, conclude, finish, solution_of
 from jaxsvm._qp.derivative import bytes_of_derivative, with_derivative
 from jaxsvm._qp.free_system import largest_system
 from jaxsvm._qp.solution import Solution
@@ -156,9 +156,12 @@ def _differentiable(training: Training, solution: Solution, capacity: int) -> tu
     """The model's arrays once more, now as differentiable functions of the training."""
 
     def attach(task: Task, number: Scalar) -> Solution:
-        own, rows, is_fixed = solution, training.rows, np.False_
+        own, rows, is_fixed = (
+            solution_of(training, solution, task, number),
+            training.rows,
+            np.False_,
+        )
         if training.n_classes:
-            own = Solution(*map(task.read, own[:2]), *jax.tree.map(lambda x: x[number], own[2:]))
             rows, is_fixed = rows.take(task.rows), own.status == Status.ONE_CLASS  # type: ignore[arg-type]
         dual = training.formulation.dual(task.y, task.weight, UNSHARDED)
         return with_derivative(training.kernel, rows, dual, own, is_fixed, capacity)

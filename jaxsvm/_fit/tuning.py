@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import GetAttrKey, Partial, keystr
 
+from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.functions import fit_one_class
 from jaxsvm._fit.model import Model
 from jaxsvm._fit.multiclass import class_pairs
@@ -68,15 +69,15 @@ def named_floats(parameters: Any) -> dict[str, Any]:
     }
 
 
+def with_floats(parameters: Any, values: dict[str, Any]) -> Any:
+    """The parameters, with those leaves replaced that `values` names."""
+    return jax.tree.map_with_path(lambda path, old: values.get(_name(path), old), parameters)
+
+
 def _constrain(parameters: Any, free: dict[str, Array]) -> Any:
-    limits = _upper_limits(parameters)
-
-    def restore(path: Any, start: Any) -> Any:
-        if (name := _name(path)) in free and name in limits:
-            return _from_free(free[name], start, limits[name])
-        return free.get(name, start)
-
-    return jax.tree.map_with_path(restore, parameters)
+    limits, starts = _upper_limits(parameters), named_floats(parameters)
+    bounded = {k: _from_free(v, starts[k], limits[k]) for k, v in free.items() if k in limits}
+    return with_floats(parameters, free | bounded)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -122,6 +123,7 @@ class Fold(Record):
     """One split: all the rows with the weights of its training part, and its held-out rows."""
 
     train_weight: Array
+    rows: Array  # the numbers of the held-out rows, whose features and targets follow
     X: Array
     y: Array
     share: Array  # each held-out row's part in the mean over all folds
@@ -195,7 +197,9 @@ def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
     def fold(used: Array, test: Array) -> Fold:
         held_out = test[np.minimum(np.arange(size), len(test) - 1)]
         shares = resized(weight[test] / (total + (total == 0)), size)
-        return Fold(weight * used, X[held_out], y[held_out], shares, variance + (variance == 0))  # type: ignore[arg-type]
+        return Fold(
+            weight * used, held_out, X[held_out], y[held_out], shares, variance + (variance == 0)
+        )  # type: ignore[arg-type]
 
     return [fold(*part) for part in parts]  # type: ignore[arg-type]
 
@@ -219,13 +223,32 @@ def fold_loss(
     model = fit(sample_weight=fold.train_weight, init=init)
     values = model.decision_function(fold.X)
     state = lax.stop_gradient(model.replace(kernel=None, rows=None))
+    return _loss(values, fold, loss, model.formulation.is_regressor, model.n_classes), state
+
+
+def loss_with_slope(
+    loss: Loss | None, values: Array, fold: Fold, formulation: Formulation, n_classes: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """One fold's part of the loss, and its gradient by the decision values, on the host."""
+    # A user's function is not compiled, so it may be any that `grad` takes.
+    function = _default_with_slope if loss is None else jax.value_and_grad(_loss)
+    fold = fold.replace(X=None, train_weight=None)
+    value, slope = function(values, fold, loss, formulation.is_regressor, n_classes)
+    return np.asarray(value), np.asarray(slope)
+
+
+def _loss(
+    values: Array, fold: Fold, loss: Loss | None, is_regressor: bool, n_classes: int | None
+) -> Array:
     if loss is None:
-        is_regressor = model.formulation.is_regressor
-        return _default_loss(values, fold.replace(X=None), is_regressor, model.n_classes), state
-    each = jnp.asarray(loss(values, jnp.asarray(fold.y, int if model.n_classes else float)))
+        return _default_loss(values, fold.replace(X=None), is_regressor, n_classes)
+    each = jnp.asarray(loss(values, jnp.asarray(fold.y, int if n_classes else float)))
     if each.shape != fold.y.shape:
         raise ValueError(f"loss must return one value per row, not shape {each.shape}.")
-    return jnp.sum(fold.share * each), state
+    return jnp.sum(fold.share * each)
+
+
+_default_with_slope = jax.jit(jax.value_and_grad(_loss), static_argnums=(2, 3, 4))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

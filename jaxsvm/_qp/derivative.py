@@ -2,14 +2,17 @@
 
 Bounded variables move with their bounds. The free ones keep g equal to their group's threshold and
 each group's sum fixed, which is one linear system, whatever the number of parameters. The rule is
-made of differentiable parts, so it gives higher derivatives too.
+made of differentiable parts, so it gives higher derivatives too. Its system is symmetric, so the
+same parts take cotangents back, which is how the host runs it with nothing to compile.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -20,11 +23,11 @@ from jaxsvm._gram.gram import Gram
 from jaxsvm._gram.matrix import Matrix, Stored
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
-from jaxsvm._qp.dual import Dual
+from jaxsvm._qp.dual import Dual, PerGroup
 from jaxsvm._qp.free_system import FreeSystem, Solve, by_lu, solve_free_system
 from jaxsvm._qp.solution import CAN_FALL, CAN_RISE, SETS_THRESHOLD, Solution
 from jaxsvm._qp.status import Status
-from jaxsvm._runtime.executors import Array, Scalar, compact, loop, stand_ins
+from jaxsvm._runtime.executors import Array, Scalar, branch, compact, loop, namespace, stand_ins
 
 _RIDGE = 1e-12  # of the kernel's scale: eigenvalues well below it count as zero
 _SIZES = 384, 1536  # fewer than for Newton steps, since this system is solved once
@@ -76,15 +79,77 @@ class _Products:
         expansion = Expansion(self._kernel, self._rows, coef, dual.per_row(among))
         return dual.per_variable(expansion.at(self._rows, dual.per_row(wanted)))
 
-    def largest_on_diagonal(self, among: Array) -> Scalar:
-        """Of a few of those rows."""
-        rows = self._rows.take(compact(self._dual.per_row(among))[0][:16])
-        return abs(self._kernel.direct_block(rows, rows)).max()
-
     def matrix(self, used: Array) -> Matrix:
         if self._values is not None:
             return Stored(self._values)
         return Gram.create(self._kernel, self._rows, self._dual.per_row(used), False).precise
+
+
+class _Conditions(NamedTuple):
+    """The optimality conditions on one support set, on the host or traced."""
+
+    dual: Dual
+    can_rise: Array
+    can_fall: Array
+    sets_threshold: Array
+    times: Callable[[Array, Array, Array], Array]  # K·x, from the variables of one mask to another
+    matrix: Callable[[Array], Matrix]  # for the variables of a mask
+
+    @classmethod
+    def of(cls, dual: Dual, solution: Solution, *products: Any) -> "_Conditions":
+        roles = (solution.roles & role > 0 for role in (CAN_RISE, CAN_FALL, SETS_THRESHOLD))
+        return cls(dual, *roles, *products)
+
+    @property
+    def free(self) -> Array:
+        return self.can_rise & self.can_fall
+
+    @property
+    def shares(self) -> Array:
+        """A threshold is the mean of g over the variables that can rise and those that can fall."""
+        dual, sides = self.dual, [self.sets_threshold & s for s in (self.can_rise, self.can_fall)]
+        shares = sum(side / dual.spread(dual.group_sums(side)).clip(1) for side in sides)
+        return shares / dual.spread(dual.group_sums(shares)).clip(1)
+
+    def with_sums(self, beta: Array, totals: PerGroup) -> Array:
+        lacks = [a - b for a, b in zip(totals, self.dual.group_sums(beta), strict=True)]
+        return beta + self.shares * self.dual.spread(lacks)
+
+    def response(self, d_g: Array, capacity: int) -> tuple[Array, list[Scalar]]:
+        """How the free variables and the thresholds answer a change of g."""
+        d_free, where = _least_norm_solution(self, d_g, capacity), namespace(d_g).where
+        # K is symmetric, so K·d_free itself is not needed.
+        return d_free, [
+            where(self.sets_threshold, own * d_g, 0).sum()
+            - (self.times(own, self.sets_threshold, self.free) * d_free).sum()
+            for own in self.dual.by_group(self.shares)
+        ]
+
+
+def pull_back(
+    matrix: Matrix,
+    dual: Dual,
+    solution: Solution,
+    of_beta: Array,
+    of_thresholds: PerGroup,
+    capacity: int,
+) -> Dual:
+    """The dual's cotangent on the host, from those of β and the thresholds. K's is −p̄βᵀ.
+
+    That of p is how β would change if p changed by `of_beta` and the sums by `of_thresholds`.
+    """
+
+    def times(x: Array, among: Array, wanted: Array) -> Array:
+        return dual.per_variable(
+            matrix.multiply(dual.per_row(x * among), None, dual.per_row(wanted))
+        )
+
+    rule = _Conditions.of(dual, solution, times, lambda _: matrix)
+    moved, ends = rule.with_sums(of_beta * 0, of_thresholds), rule.sets_threshold
+    d_free, of_totals = rule.response(of_beta - times(moved, ends, ends), capacity)
+    of_p, is_bounded = moved + d_free, (solution.beta != 0) & ~rule.free
+    of_bounds = is_bounded * (of_beta - times(of_p, ends, is_bounded) - dual.spread(of_totals))
+    return Dual(of_p, of_bounds * rule.can_rise, of_bounds * rule.can_fall, of_totals)
 
 
 @functools.partial(_optimum.defjvp, symbolic_zeros=True)
@@ -94,29 +159,21 @@ def _optimum_jvp(capacity: int, primals: Any, tangents: Any) -> Any:
     if rows.is_sparse:
         raise NotImplementedError("A fit on sparse rows has no derivative. Pass X.toarray().")
     optimum = beta, thresholds, _ = _optimum(capacity, *primals)
-    can_rise, can_fall, sets_threshold = (
-        solution.roles & role > 0 for role in (CAN_RISE, CAN_FALL, SETS_THRESHOLD)
-    )
-    free, support, is_live = (
-        can_rise & can_fall,
-        solution.beta != 0,
-        dual.per_row(can_rise | can_fall),
-    )
-    n_free = dual.spread(dual.group_sums(free)).clip(1)
+    support, is_live = solution.beta != 0, dual.per_row(solution.roles & (CAN_RISE | CAN_FALL) > 0)
     products = _Products(kernel, rows, dual, is_live)
+    rule = _Conditions.of(dual, solution, products, products.matrix)
     # The solver's g is rough far from the threshold, so the bounds' multipliers are computed anew.
     slack = dual.p - products(beta, support, support) - dual.spread(thresholds)
 
     def conditions(kernel: Kernel, rows: Rows, dual: Dual) -> tuple[Array, Array, Scalar]:
         """β, g and the Lagrangian, if the free variables only keep their sums."""
-        moved = jnp.where(can_rise == can_fall, beta, jnp.where(can_rise, dual.lower, dual.upper))
-        lacks = [a - b for a, b in zip(dual.totals, dual.group_sums(moved), strict=True)]
-        moved += free * dual.spread(lacks) / n_free
-        times = _Products(kernel, rows, dual, is_live)
+        bounds = jnp.where(rule.can_rise, dual.lower, dual.upper)
+        moved = rule.with_sums(jnp.where(rule.can_rise == rule.can_fall, beta, bounds), dual.totals)
+        times, ends = _Products(kernel, rows, dual, is_live), rule.sets_threshold
         terms = beta * (dual.p - times(beta, support, support) / 2) + slack * moved
         lagrangian = jnp.where(support, terms, 0).sum()
         lagrangian += sum(a * b for a, b in zip(thresholds, dual.totals, strict=True))
-        return moved, dual.p - times(moved, support | free, sets_threshold), lagrangian
+        return moved, dual.p - times(moved, support | ends, ends), lagrangian
 
     # NaN goes in as well as out, so that in reverse mode it reaches arguments that no tile reads.
     validity = jnp.where((solution.status == Status.CONVERGED) | is_fixed, 1, jnp.nan)
@@ -132,56 +189,46 @@ def _optimum_jvp(capacity: int, primals: Any, tangents: Any) -> Any:
         ({k: values[k] for k in changes},),
         (changes,),
     )[1]
-    d_free = _least_norm_solution(products, dual, free, d_g, capacity)
-
-    # A threshold is the mean of g over the variables that can rise and over those that can fall.
-    sides = [sets_threshold & side for side in (can_rise, can_fall)]
-    weights = sum(side / dual.spread(dual.group_sums(side)).clip(1) for side in sides)
-    weights /= dual.spread(dual.group_sums(weights)).clip(1)
-    # K is symmetric, so K·d_free itself is not needed.
-    d_thresholds = [
-        jnp.where(sets_threshold, own * d_g, 0).sum()
-        - (products(own, sets_threshold, free) * d_free).sum()
-        for own in dual.by_group(weights)
-    ]
+    d_free, d_thresholds = rule.response(d_g, capacity)
     d_optimum = d_beta + d_free, d_thresholds, d_objective
     return optimum, jax.tree.map(lambda d: jnp.where(is_fixed, 0, validity * d), d_optimum)
 
 
-def _least_norm_solution(
-    products: _Products, dual: Dual, free: Array, rhs: Array, capacity: int
-) -> Array:
+def _least_norm_solution(rule: _Conditions, rhs: Array, capacity: int) -> Array:
     """The free system's solution: by factorisation if it fits, else by conjugate gradients."""
+    dual, free, xp = rule.dual, rule.free, namespace(rhs)
     n_free = dual.spread(dual.group_sums(free)).clip(1)
 
     def centred(x: Array) -> Array:
-        x = jnp.where(free, x, 0)
+        x = xp.where(free, x, 0)
         return x - free * dual.spread(dual.group_sums(x)) / n_free
 
     def apply(x: Array) -> Array:
-        return centred(products(centred(x), free, free))
+        return centred(rule.times(centred(x), free, free))
 
     def factorised(system: FreeSystem, b: Array) -> Array:
         ridge = _RIDGE * system.scale
         return _pseudo_inverse(system.solver(ridge, by_lu), b, ridge)
 
     def direct(b: Array) -> Array:
-        return solve_free_system(products.matrix(free), dual, free, b, factorised, capacity, _SIZES)
+        return solve_free_system(rule.matrix(free), dual, free, b, factorised, capacity, _SIZES)
 
     def iterative(b: Array) -> Array:
-        matrix, wanted = products.matrix(free), dual.per_row(free)
+        matrix, wanted = rule.matrix(free), dual.per_row(free)
 
         def times(x: Array) -> Array:
             return centred(dual.per_variable(matrix.multiply(dual.per_row(x), wanted=wanted)))
 
-        ridge = _RIDGE * products.largest_on_diagonal(free)
+        ridge = _RIDGE * abs(matrix.take(compact(wanted)[0][:16]).dense()).max()
         return centred(_pseudo_inverse(_by_products(times, ridge), b, ridge))
 
     def solve(_: Any, b: Array) -> Array:
-        if len(free) <= capacity:
-            return direct(centred(b))
-        return lax.cond(free.sum() <= capacity, direct, iterative, centred(b))
+        b = centred(b)
+        fits = len(free) <= capacity or free.sum() <= capacity
+        return branch(fits, lambda: direct(b), lambda: iterative(b))
 
+    if xp is np:
+        return solve(apply, rhs)
     return lax.custom_linear_solve(apply, rhs, solve, symmetric=True)
 
 
@@ -191,19 +238,19 @@ def _by_products(apply: Solve, ridge: Scalar) -> Solve:
     def step(state: Any) -> Any:
         count, error, x, residual, direction = state
         image = apply(direction) + ridge * direction
-        length = error / jnp.sum(direction * image)
+        length = error / (direction * image).sum()
         x, residual = x + length * direction, residual - length * image
-        smaller = jnp.sum(residual * residual)
+        smaller = (residual * residual).sum()
         return count + 1, smaller, x, residual, residual + smaller / error * direction
 
     def solve(b: Array) -> Array:
-        size = jnp.sum(b * b)
+        xp, size = namespace(b), (b * b).sum()
         _, error, x, *_ = loop(
             lambda state: (state[1] > 1e-16 * size) & (state[0] < _MOST_PRODUCTS),
             step,
-            (0, size, jnp.zeros_like(b), b, b),
+            (0, size, xp.zeros_like(b), b, b),
         )
-        return jnp.where(error <= 1e-10 * size, x, jnp.nan)
+        return xp.where(error <= 1e-10 * size, x, np.nan)
 
     return solve
 
@@ -214,16 +261,17 @@ def _pseudo_inverse(solve: Solve, rhs: Array, ridge: Scalar) -> Array:
     Passes of I − R² clear that space from b, and (R + R²)/ε is A⁻¹ on what is left. One more pass
     clears what rounding put back. Where R²b is negligible, the inverse alone is applied.
     """
+    xp = namespace(rhs)
 
     def half_pass(
         state: tuple[Scalar, Scalar, Array, Array],
     ) -> tuple[Scalar, Scalar, Array, Array]:
         left, is_second, x, once = state
         twice = ridge * solve(once)
-        is_clear = jnp.sum(1e12 * twice**2 - once**2) <= 0
+        is_clear = (1e12 * twice**2 - once**2).sum() <= 0
         inverts = (left == 2) | (is_clear & (left > 2))
-        x = jnp.where(is_second, jnp.where(inverts, (once + twice) / ridge, x - twice), x)
-        left = jnp.where(is_second, jnp.where(is_clear, 0, left - 1), left)
-        return left, ~is_second, x, jnp.where(is_second, x, twice)
+        x = xp.where(is_second, xp.where(inverts, (once + twice) / ridge, x - twice), x)
+        left = xp.where(is_second, xp.where(is_clear, 0, left - 1), left)
+        return left, ~is_second, x, xp.where(is_second, x, twice)
 
-    return loop(lambda state: state[0] > 0, half_pass, (_NULL_PASSES + 2, False, rhs, rhs))[2]
+    return loop(lambda state: state[0] > 0, half_pass, (_NULL_PASSES + 2, np.False_, rhs, rhs))[2]

@@ -139,4 +139,10 @@ def by_cholesky(matrix: Array) -> Solve:
 
 
 def by_lu(matrix: Array) -> Solve:
-    return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix.T))
+    if not on_host(matrix):
+        return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix.T))
+    from scipy.linalg import lapack
+
+    with pool.one_blas_thread, pool.outside_python:
+        *factors, _ = lapack.dgetrf(matrix.T, overwrite_a=True)
+    return lambda rhs: lapack.dgetrs(*factors, rhs)[0]

@@ -21,13 +21,13 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm._fit import tuning
-from jaxsvm._fit.formulations import FORMULATIONS
+from jaxsvm._fit import held_out, tuning
 from jaxsvm._fit.functions import fit
 from jaxsvm._fit.model import Model
-from jaxsvm._qp.status import Status
+from jaxsvm._fit.training import Start, Training
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.float64 import widened_on_host
 from jaxsvm._runtime.pool import Devices
 from jaxsvm._runtime.record import Record
 from jaxsvm._sklearn import kernels
@@ -173,32 +173,26 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         splits = [(every[a], every[b]) for a, b in splitter.split(X, y, groups)]
         if kernel.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed X must be square, not shape {rows.shape}.")
-        targets, weight, n_classes = data.targets
-        folds = tuning.make_folds(rows, targets, weight, splits)
-        return _Objective(
-            constrain,  # type: ignore[arg-type]
-            rows,
-            targets,
-            folds,
-            solver,
-            formulation.name,
-            n_classes,
-            self.loss,
-        ), free
+        training = draft.training(kernel, data._replace(X=rows))
+        folds = tuning.make_folds(rows, training.y, training.weight, splits)
+        return _Objective(constrain, training, folds, solver, self.loss), free  # type: ignore[arg-type]
 
     def _descend(
         self, objective: "_Objective", free: Free, devices: Devices
     ) -> dict[str, np.ndarray]:
         """The history."""
         optimizer, steps, faults = self.optimizer or _DEFAULT_OPTIMIZER, [], []
-        memory, good, states = optimizer.init(free), None, None
+        memory, good, starts = jax.jit(optimizer.init)(free), None, None
+        room = int(objective.solver.megabytes // _FOLD_MEGABYTES) * len(devices or [None])
+        most = pool.count_threads(self.n_jobs) if current_device().is_cpu else 1
+        workers = max(len(devices or [None]), min(room, most)), devices
         bar = ProgressBar(type(self).__name__, self.steps, "step", self.verbose)
         with bar:
             for step in range(self.steps):
-                values = tuning.named_floats(objective.constrain(free))
-                steps.append({"loss": np.nan} | {name: np.asarray(values[name]) for name in free})
+                values = jax.device_get(_values(objective.constrain, free))
+                steps.append({"loss": np.nan} | {name: values[name] for name in free})
                 try:
-                    loss, slope, states = _evaluate(objective, free, states, devices, self.n_jobs)
+                    loss, slopes, starts = objective.evaluate(values, starts, *workers)
                 except ValueError as fault:
                     if good is None:
                         raise
@@ -206,7 +200,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
                     free = jax.tree.map(lambda a, b: (a + b) / 2, good, free)
                 else:
                     steps[-1]["loss"], good = loss, free
-                    free, memory = _update(optimizer, objective, free, memory, loss, slope, states)
+                    free, memory = _update(optimizer, objective, free, memory, loss, slopes, starts)
                 bar.show(step + 1, f"least loss {np.nanmin([s['loss'] for s in steps]):.4g}")
         if faults:
             message = f"{len(faults)} of {self.steps} steps were taken back. The last: {faults[-1]}"
@@ -276,19 +270,45 @@ class _Objective(Record):
     """The cross-validation loss as a function of the free parameters."""
 
     constrain: jax.tree_util.Partial
-    X: np.ndarray
-    y: np.ndarray
+    training: Training
     folds: list[tuning.Fold]
     solver: Solver
-    formulation: str
-    n_classes: int | None
     loss: Callable[..., Array] | None
 
-    def fitter(self, free: Free) -> Callable[..., Model]:
-        values = self.constrain(free)
-        kernel = values.pop("kernel")
-        problem = FORMULATIONS[self.formulation](**values), kernel, self.X, self.y
-        return functools.partial(fit, *problem, solver=self.solver, n_classes=self.n_classes)
+    def _at(self, values: Free) -> Training:
+        own = self.training
+        given = tuning.with_floats({"kernel": own.kernel, **vars(own.formulation)}, values)
+        return own.replace(kernel=given.pop("kernel"), formulation=own.formulation.replace(**given))
+
+    def evaluate(
+        self, values: Free, starts: list[Start] | None, n_threads: int, devices: Devices
+    ) -> tuple[float, Free, list[Start]]:
+        """The loss at the parameters' values, its slopes by them, and each fold's solution."""
+        training = self._at(widened_on_host(values))
+        loss, slopes, starts = held_out.loss_and_slopes(
+            training, self.solver, self.folds, self.loss, list(values), starts, n_threads, devices
+        )
+        if broken := [name for name, slope in slopes.items() if not np.isfinite(slope).all()]:
+            raise ValueError(
+                f"The gradient by {', '.join(broken)} is not finite for the kernel "
+                f"{training.kernel!r}. The usual cause is a square root or a norm at distance 0: "
+                "write jnp.sqrt(jnp.where(squared > 0, squared, 1)) * (squared > 0), or use Matern."
+            )
+        return loss, slopes, starts
+
+    def traced(self, starts: list[Start], free: Free) -> Array:
+        """The loss as a JAX function, which a line search needs."""
+        own = self._at(_values(self.constrain, free))
+        problem = own.formulation, own.kernel, own.rows.entries, own.y
+        fitter = functools.partial(fit, *problem, solver=self.solver, n_classes=own.n_classes)
+        states = [Model.as_start(*start) for start in starts]
+        return tuning.total_loss(fitter, self.loss, self.folds, states)[0]
+
+
+@jax.jit
+def _values(constrain: jax.tree_util.Partial, free: Free) -> Free:
+    values = tuning.named_floats(constrain(free))
+    return {name: values[name] for name in free}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -298,47 +318,12 @@ def _update(
     free: Free,
     memory: Any,
     loss: Array,
-    slope: Free,
-    states: list[Model],
+    slopes: Free,
+    starts: list[Start],
 ) -> tuple[Free, Any]:
-    def loss_at(free: Free) -> Array:  # only a line search calls it
-        return tuning.total_loss(objective.fitter(free), objective.loss, objective.folds, states)[0]
-
+    [slope] = jax.vjp(functools.partial(_values, objective.constrain), free)[1](slopes)
+    loss_at = functools.partial(objective.traced, starts)
     change, memory = optax.with_extra_args_support(optimizer).update(
         slope, memory, free, value=loss, grad=slope, value_fn=loss_at
     )
     return optax.apply_updates(free, change), memory
-
-
-def _evaluate(
-    objective: _Objective,
-    free: Free,
-    states: list[Model] | None,
-    devices: Devices,
-    n_jobs: int | None,
-) -> tuple[Any, Free, list[Model]]:
-    """The loss, its gradient and each fold's state, all on the host. The folds share the cores."""
-    free, n_devices = jax.device_get(free), len(devices or [None])
-    room = int(objective.solver.megabytes // _FOLD_MEGABYTES) * n_devices
-    n_threads = max(
-        n_devices, min(room, pool.count_threads(n_jobs) if current_device().is_cpu else 1)
-    )
-
-    def of_fold(k: int) -> tuple[Any, Free, Model]:
-        def part(free: Free) -> tuple[Array, Model]:
-            state = states[k] if states else None
-            return tuning.fold_loss(
-                objective.fitter(free), objective.loss, objective.folds[k], state
-            )
-
-        with pool.on_device(devices and devices[k % n_devices]):
-            (loss, state), slope = jax.device_get(jax.value_and_grad(part, has_aux=True)(free))
-        if not state.info.converged:
-            raise ValueError(Status(int(state.info.status)).message)
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves((loss, slope))):
-            raise ValueError("The loss or its gradient is not finite. Check the loss function.")
-        return loss, slope, state
-
-    results = pool.map_in_order(of_fold, range(len(objective.folds)), n_threads)
-    losses, slopes, states = map(list, zip(*results, strict=True))
-    return sum(losses), jax.tree.map(lambda *parts: sum(parts), *slopes), states

@@ -1,0 +1,236 @@
+"""A cross-validation loss and its gradient for concrete data, with next to nothing to compile.
+
+The folds go through the pipeline, and the derivative rule runs backwards on the host, on their
+support vectors alone. What is left for the kernel is the gradient of a few sums uᵀKv. All the folds
+share one pass over the tiles for that, which is the only place where JAX differentiates the kernel.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsvm._fit import faults, pipeline, tuning
+from jaxsvm._fit.formulations import Formulation
+from jaxsvm._fit.training import Start, Task, Tasks, Training, finish, solution_of
+from jaxsvm._gram import forms
+from jaxsvm._gram.dense import matmul
+from jaxsvm._gram.gram import Gram
+from jaxsvm._gram.matrix import Matrix, Stored
+from jaxsvm._gram.precomputed import PrecomputedRows
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.builtin import Precomputed
+from jaxsvm._kernels.rows import Rows
+from jaxsvm._qp.derivative import pull_back
+from jaxsvm._qp.dual import Dual
+from jaxsvm._qp.free_system import largest_system
+from jaxsvm._qp.solution import Solution
+from jaxsvm._qp.status import Status
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.device import own_share
+from jaxsvm._runtime.executors import Array
+from jaxsvm._runtime.pool import Devices
+from jaxsvm._runtime.programs import program
+from jaxsvm._runtime.resize import resized
+from jaxsvm._runtime.shards import UNSHARDED
+from jaxsvm._solvers.settings import Solver
+
+Slopes = dict[str, Any]  # by the names of `tuning.named_floats`
+_TILE_ROWS = 256
+_TERMS_PER_PASS = 8
+
+
+class _Term(NamedTuple):
+    """Σ left[i]·K(i, j)·right[j], with the rows that each side's values belong to."""
+
+    left_rows: np.ndarray
+    left: np.ndarray
+    right_rows: np.ndarray
+    right: np.ndarray
+
+
+class _OfFold(NamedTuple):
+    number: int
+    loss: float
+    slopes: list[Slopes]  # by the formulation's parameters, from each task
+    terms: list[_Term]
+    start: Start
+
+
+def loss_and_slopes(
+    training: Training,
+    solver: Solver,
+    folds: list[tuning.Fold],
+    loss: tuning.Loss | None,
+    names: Sequence[str],
+    starts: Sequence[Start] | None,
+    n_threads: int,
+    devices: Devices,
+) -> tuple[float, Slopes, list[Start]]:
+    """The loss, its slopes by the parameters in `names`, and where each fold's next fit starts.
+
+    A fit that fails or does not converge raises `ValueError`.
+    """
+    kernel, rows, n = training.kernel, training.rows, len(training.y)
+    if fault := faults.of_kernel_on_rows(kernel, rows):
+        raise ValueError(faults.describe(Status(fault), training))
+    matrix, shared = Gram.create(kernel, rows, training.weight > 0, False).precise, training
+    if not kernel.is_precomputed and 8 * n * n <= solver.megabytes * 2**18:
+        matrix = Stored(matrix.dense())
+        stored = PrecomputedRows(matrix.values, np.arange(n), n)
+        shared = training.replace(kernel=Precomputed(), rows=stored)
+
+    def deliver(number: int, own: Training, solution: Solution, _: float) -> _OfFold:
+        trained = finish(own, solution)
+        if (status := Status(trained.info.status)) != Status.CONVERGED:
+            raise ValueError(faults.describe(status, own.replace(kernel=kernel, rows=rows)))
+        capacity = largest_system(own_share(solver.megabytes))
+        found = _of_fold(matrix, own, solution, trained, folds[number], loss, capacity)
+        return _OfFold(number, *found, (own.formulation, trained.coef))
+
+    paths = [
+        pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, starts and starts[k])
+        for k, fold in enumerate(folds)
+    ]
+    results = list(
+        pipeline.solve_groups([pipeline.Group(shared, solver, paths)], n_threads, devices)
+    )
+    for result in results:
+        if isinstance(result, pipeline.Failure):
+            raise result.error
+    _, losses, of_tasks, terms, ends = zip(*sorted(results, key=lambda r: r.number), strict=True)
+    slopes = _added(list(itertools.chain(*of_tasks)))
+    if of_kernel := tuple(name for name in names if name not in slopes):
+        slopes |= _kernel_slopes(kernel, rows, of_kernel, list(itertools.chain(*terms)), n_threads)
+    return sum(losses), {name: slopes[name] for name in names}, list(ends)
+
+
+def _added(slopes: list[Slopes]) -> Slopes:
+    return {name: sum(part[name] for part in slopes) for name in slopes[0]}
+
+
+def _of_fold(
+    matrix: Matrix,
+    training: Training,
+    solution: Solution,
+    trained: Any,
+    fold: tuning.Fold,
+    loss: tuning.Loss | None,
+    capacity: int,
+) -> tuple[float, list[Slopes], list[_Term]]:
+    formulation, n = training.formulation, len(training.y)
+    every = Tasks(training.y, training.weight, training.n_classes)
+    tasks = [every[number] for number in range(training.n_tasks)]
+    held_out = np.bincount(fold.rows, minlength=n) > 0
+
+    def rows_of(task: Task) -> np.ndarray:
+        return np.arange(n) if task.rows is None else task.rows
+
+    sums = [matrix.multiply(t.read(trained.coef), rows_of(t), held_out)[fold.rows] for t in tasks]
+    values = np.stack(sums, axis=1) + trained.intercept
+    value, of_values = tuning.loss_with_slope(
+        loss, values if training.n_classes else values[:, 0], fold, formulation, training.n_classes
+    )
+    if not (np.isfinite(value) and np.isfinite(of_values).all()):
+        raise ValueError("The loss or its gradient is not finite. Check the loss function.")
+
+    slopes, terms = [], []
+    for number, task in enumerate(tasks):
+        own, rows = solution_of(training, solution, task, number), rows_of(task)
+        if own.status == Status.ONE_CLASS:  # a pair that is won by default
+            continue
+        dual = formulation.dual(task.y, task.weight, UNSHARDED)
+        coef = dual.per_row(own.beta)
+        # A value is (Kβ + the thresholds' mean) / margin, and the margin is affine in them.
+        of_sums = of_values.reshape(values.shape)[:, number] / formulation.margin(own.thresholds)
+        of_thresholds = [
+            of_sums.sum() / len(unit)
+            - of_sums
+            @ values[:, number]
+            * (formulation.margin(unit) - formulation.margin(unit * 0))
+            for unit in np.eye(formulation.n_groups)
+        ]
+        is_support = np.bincount(rows, dual.per_row(own.beta != 0), n) > 0
+        of_beta = dual.per_variable(matrix.multiply(of_sums, fold.rows, is_support)[rows])
+        of_dual = pull_back(matrix.take(rows), dual, own, of_beta, of_thresholds, capacity)
+        slopes.append(_formulation_slopes(formulation, task, of_dual))
+        left = np.concatenate([of_sums, -dual.per_row(of_dual.p)])
+        left_rows = np.concatenate([fold.rows, rows])
+        terms.append(_Term(left_rows[left != 0], left[left != 0], rows[coef != 0], coef[coef != 0]))
+    return float(value), slopes, terms
+
+
+def _formulation_slopes(formulation: Formulation, task: Task, of_dual: Dual) -> Slopes:
+    """A dual is affine in each of C, ε and ν, so its change from 0 to 1 is its derivative."""
+
+    def weighed(name: str, value: float) -> float:
+        dual = formulation.replace(**{name: np.float64(value)}).dual(task.y, task.weight, UNSHARDED)
+        pairs = ((getattr(of_dual, k), getattr(dual, k)) for k in ("p", "lower", "upper", "totals"))
+        # A bound that no variable touches may be infinite.
+        return sum(np.dot(a, np.where(np.isfinite(b), b, 0)) for a, b in pairs)
+
+    return {name: weighed(name, 1) - weighed(name, 0) for name in vars(formulation)}
+
+
+def _kernel_slopes(
+    kernel: Kernel, rows: Rows, names: tuple[str, ...], terms: list[_Term], n_threads: int
+) -> Slopes:
+    """The gradient of the terms' sum. K is symmetric, so a tile also stands for its mirror."""
+    slopes = [dict.fromkeys(names, 0.0)]
+    for first in range(0, len(terms), _TERMS_PER_PASS):
+        left, right = np.zeros((2, len(rows), _TERMS_PER_PASS))
+        for k, term in enumerate(terms[first : first + _TERMS_PER_PASS]):
+            np.add.at(left[:, k], term.left_rows, term.left)
+            right[term.right_rows, k] = term.right
+        # Support vectors go first, since two other rows make no term together.
+        is_support = right.any(axis=1)
+        order = np.concatenate([*map(np.flatnonzero, (is_support, left.any(axis=1) & ~is_support))])
+        used = rows.take(order)
+        centre = forms.centre_of(used, np.arange(len(used)), len(used))
+        form = forms.in_safe_form(kernel, used, used, centre, lambda form, *_: form)
+        tiles = [
+            (
+                rows.take(np.resize(part, _TILE_ROWS)),
+                *resized((left[part], right[part]), _TILE_ROWS),
+            )
+            for part in np.split(order, range(_TILE_ROWS, len(order), _TILE_ROWS))
+        ]
+        n_of_support = -(-is_support.sum() // _TILE_ROWS)
+        pairs = [(i, j) for i in range(n_of_support) for j in range(i, len(tiles))]
+
+        def of_pair(pair: tuple[int, int]) -> Slopes:
+            i, j = pair
+            share = 0.5 if i == j else 1.0
+            found = _tile_slopes(
+                names, kernel, form is not kernel, centre, tiles[i], tiles[j], share
+            )
+            return {name: np.asarray(slope) for name, slope in found.items()}
+
+        slopes += map(of_pair, pairs[:1])
+        slopes += pool.map_in_order(of_pair, pairs[1:], n_threads)
+    return _added(slopes)
+
+
+@functools.partial(program, static_argnums=(0, 2))
+def _tile_slopes(
+    names: tuple[str, ...],
+    kernel: Kernel,
+    is_direct: bool,
+    centre: Array,
+    first: tuple[Rows, Array, Array],
+    second: tuple[Rows, Array, Array],
+    share: float,
+) -> Slopes:
+    weights = matmul(first[1], second[2].T) + matmul(first[2], second[1].T)
+
+    def block(values: Slopes) -> Array:
+        own, sides = tuning.with_floats({"kernel": kernel}, values)["kernel"], (first[0], second[0])
+        if is_direct:
+            return own.direct_block(*sides)
+        return own.block(*(own.prepare(rows, centre, "float64") for rows in sides))
+
+    values = tuning.named_floats({"kernel": kernel})
+    return jax.vjp(block, {name: values[name] for name in names})[1](weights * share)[0]
