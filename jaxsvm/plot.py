@@ -29,7 +29,7 @@ try:
 except ImportError as error:
     raise ImportError("jaxsvm.plot needs matplotlib. Install jaxsvm's `plot` extra.") from error
 
-__all__ = ["decision_boundary", "gram_matrix", "score_map", "tuning_history"]
+__all__ = ["decision_boundary", "feature_relevances", "gram_matrix", "score_map", "tuning_history"]
 
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is not markup
 _DOT: dict[str, Any] = {"s": 14, "linewidths": 0, "zorder": 3}
@@ -42,6 +42,7 @@ _RING: dict[str, Any] = _DOT | {
 _MOST_NUMBERED_ROWS = 8
 _MOST_LEGEND_ENTRIES = 12
 _MOST_TICKS = 20
+_MOST_SHUFFLED_ROWS = 500
 
 
 def decision_boundary(
@@ -73,6 +74,8 @@ def decision_boundary(
     if y is not None and np.shape(y) != (len(points),):
         raise ValueError(f"y must have one label for each of the {len(points)} rows of X.")
     view = _View(model, X)
+    if view.is_regressor:
+        raise ValueError("A regressor has no decision boundary. Plot its predictions instead.")
     low, high = points.min(axis=0), points.max(axis=0)
     padding = 0.1 * np.where(high > low, high - low, 1)
     low = np.maximum(low - padding, view.floor(low))
@@ -115,7 +118,7 @@ def decision_boundary(
 
 
 class _View:
-    """A pure model, estimator, pipeline or search, seen as a function of two plain columns."""
+    """A pure model, estimator, pipeline or search, seen as a function of plain columns."""
 
     def __init__(self, model: Any, X: Any) -> None:
         self.columns, self.table, self.steps = list(getattr(X, "columns", ())), type(X), []
@@ -124,8 +127,7 @@ class _View:
             self.steps += [model[:-1]] if len(model) > 1 else []
             model = model[-1]
         self.is_pure = isinstance(model, Model)
-        if model.formulation.is_regressor if self.is_pure else is_regressor(model):
-            raise ValueError("A regressor has no decision boundary. Plot its predictions instead.")
+        self.is_regressor = model.formulation.is_regressor if self.is_pure else is_regressor(model)
         if self.is_pure:
             if model.batch_shape:
                 raise ValueError("The model is a batch. Draw one member, such as models[0].")
@@ -330,6 +332,37 @@ def tuning_history(
     ax.set_xlabel("step")
     ax.set_ylabel(", ".join(names), **_LITERAL)
     _legend(ax, entries)
+    return ax
+
+
+def feature_relevances(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw how much a model depends on each column of X, as bars for the 20 that matter most.
+
+    A bar is the root-mean-square change of the decision values when that column is shuffled. Unlike
+    γ, it compares across the parts of any kernel, and shows a feature whose effect is a straight
+    line. `model` is a pure model, an estimator, a pipeline that ends in one, or a fitted search.
+
+    >>> import jaxsvm as js
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [-1, 1, -1, 1]
+    >>> feature_relevances(js.fit_svc(js.Linear(), X, y), X).get_yticklabels()[0].get_text()
+    '1'
+    """
+    view, random = _View(model, X), np.random.default_rng(0)
+    X = X.tocsr() if hasattr(X, "tocsr") else _dense(X)
+    if X.ndim != 2 or X.shape[0] < 2:
+        raise ValueError(f"X must be a table of at least two rows, not shape {X.shape}.")
+    points = _dense(X[random.permutation(X.shape[0])[:_MOST_SHUFFLED_ROWS]])
+    values = view.predict if view.is_regressor else view.leads
+    unchanged, changes = values(points), np.zeros(points.shape[1])
+    for column in np.flatnonzero(np.ptp(points, axis=0)):
+        shuffled = points.copy()
+        shuffled[:, column] = np.roll(points[:, column], 1)
+        changes[column] = np.sqrt(np.mean((values(shuffled) - unchanged) ** 2))
+    ax, shown = _axes(ax), np.argsort(-changes, kind="stable")[:_MOST_TICKS]
+    ax.barh(range(len(shown)), changes[shown])
+    _name_ticks(ax.yaxis, [view.columns[k] if view.columns else k for k in shown])
+    ax.yaxis.set_inverted(True)
+    ax.set(xlabel="change of the decision values when shuffled", ylabel="feature")
     return ax
 
 

@@ -7,6 +7,7 @@ import pytest
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import svm
 from sklearn.datasets import make_blobs
 from sklearn.model_selection import GridSearchCV
@@ -138,3 +139,19 @@ def test_tuning_history(ax):
     new = plot.tuning_history(history)
     assert list(new.lines[0].get_ydata()) == history["loss"]
     plt.close(new.figure)
+
+
+def test_feature_relevances_of_a_known_function(ax):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(400, 3)), columns=["weak", r"$\oops$", "noise"])
+    model = make_pipeline(StandardScaler(), js.SVR(kernel="linear", epsilon=0.001))
+    plot.feature_relevances(model.fit(frame, frame @ [1, -3, 0]), frame, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == [r"$\oops$", "weak", "noise"]
+    assert_allclose([bar.get_width() / 2**0.5 for bar in ax.patches], [3, 1, 0], 0.1, 0.01)
+
+
+def test_feature_relevances_show_the_top_of_a_wide_sparse_table(ax):
+    rows = sparse.coo_array(np.c_[np.zeros((45, 30)), X])
+    plot.feature_relevances(js.fit_multiclass(js.RBF(), rows, THREE), rows, ax=ax)
+    assert len(ax.patches) == 20
+    assert {label.get_text() for label in ax.get_yticklabels()[:2]} == {"30", "31"}

@@ -15,14 +15,12 @@ import numpy as np
 
 from jaxsvm._fit import faults, pipeline, tuning
 from jaxsvm._fit.formulations import Formulation
-from jaxsvm._fit.training import Start, Task, Tasks, Training, finish, solution_of
+from jaxsvm._fit.training import Start, Task, Tasks, Trained, Training, finish, solution_of
 from jaxsvm._gram import forms
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.gram import Gram
-from jaxsvm._gram.matrix import Matrix, Stored
-from jaxsvm._gram.precomputed import PrecomputedRows
+from jaxsvm._gram.matrix import Matrix
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.derivative import pull_back
 from jaxsvm._qp.dual import Dual
@@ -66,7 +64,7 @@ def loss_and_slopes(
     folds: list[tuning.Fold],
     loss: tuning.Loss | None,
     names: Sequence[str],
-    starts: Sequence[Start] | None,
+    starts: Sequence[Start | None],
     n_threads: int,
     devices: Devices,
 ) -> tuple[float, Slopes, list[Start]]:
@@ -74,49 +72,43 @@ def loss_and_slopes(
 
     A fit that fails or does not converge raises `ValueError`.
     """
-    kernel, rows, n = training.kernel, training.rows, len(training.y)
+    kernel, rows = training.kernel, training.rows
     if fault := faults.of_kernel_on_rows(kernel, rows):
         raise ValueError(faults.describe(Status(fault), training))
-    matrix, shared = Gram.create(kernel, rows, training.weight > 0, False).precise, training
-    if not kernel.is_precomputed and 8 * n * n <= solver.megabytes * 2**18:
-        matrix = Stored(matrix.dense())
-        stored = PrecomputedRows(matrix.values, np.arange(n), n)
-        shared = training.replace(kernel=Precomputed(), rows=stored)
+    matrix = Gram.create(kernel, rows, training.weight > 0, False).precise
 
     def deliver(number: int, own: Training, solution: Solution, _: float) -> _OfFold:
         trained = finish(own, solution)
         if (status := Status(trained.info.status)) != Status.CONVERGED:
-            raise ValueError(faults.describe(status, own.replace(kernel=kernel, rows=rows)))
+            raise ValueError(faults.describe(status, own))
         capacity = largest_system(own_share(solver.megabytes))
         found = _of_fold(matrix, own, solution, trained, folds[number], loss, capacity)
         return _OfFold(number, *found, (own.formulation, trained.coef))
 
     paths = [
-        pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, starts and starts[k])
+        pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, starts[k])  # type: ignore[arg-type]
         for k, fold in enumerate(folds)
     ]
-    results = list(
-        pipeline.solve_groups([pipeline.Group(shared, solver, paths)], n_threads, devices)
-    )
+    groups = [pipeline.Group(training, solver, paths)]
+    results = list(pipeline.solve_groups(groups, n_threads, devices))
     for result in results:
         if isinstance(result, pipeline.Failure):
             raise result.error
-    _, losses, of_tasks, terms, ends = zip(*sorted(results, key=lambda r: r.number), strict=True)
-    slopes = _added(list(itertools.chain(*of_tasks)))
-    if of_kernel := tuple(name for name in names if name not in slopes):
-        slopes |= _kernel_slopes(kernel, rows, of_kernel, list(itertools.chain(*terms)), n_threads)
-    return sum(losses), {name: slopes[name] for name in names}, list(ends)
-
-
-def _added(slopes: list[Slopes]) -> Slopes:
-    return {name: sum(part[name] for part in slopes) for name in slopes[0]}
+    _, losses, of_tasks, of_terms, ends = zip(*sorted(results, key=lambda r: r.number), strict=True)
+    slopes, terms = list(itertools.chain(*of_tasks)), list(itertools.chain(*of_terms))
+    if of_kernel := tuple(name for name in names if name not in vars(training.formulation)):
+        for k in range(0, len(terms), _TERMS_PER_PASS):
+            part = terms[k : k + _TERMS_PER_PASS]
+            slopes += _kernel_slopes(kernel, rows, of_kernel, part, n_threads)
+    totals = {name: sum(np.asarray(part.get(name, 0.0)) for part in slopes) for name in names}
+    return sum(losses), totals, list(ends)
 
 
 def _of_fold(
     matrix: Matrix,
     training: Training,
     solution: Solution,
-    trained: Any,
+    trained: Trained,
     fold: tuning.Fold,
     loss: tuning.Loss | None,
     capacity: int,
@@ -124,7 +116,7 @@ def _of_fold(
     formulation, n = training.formulation, len(training.y)
     every = Tasks(training.y, training.weight, training.n_classes)
     tasks = [every[number] for number in range(training.n_tasks)]
-    held_out = np.bincount(fold.rows, minlength=n) > 0
+    held_out: Any = np.bincount(fold.rows, minlength=n) > 0
 
     def rows_of(task: Task) -> np.ndarray:
         return np.arange(n) if task.rows is None else task.rows
@@ -146,14 +138,11 @@ def _of_fold(
         coef = dual.per_row(own.beta)
         # A value is (Kβ + the thresholds' mean) / margin, and the margin is affine in them.
         of_sums = of_values.reshape(values.shape)[:, number] / formulation.margin(own.thresholds)
-        of_thresholds = [
-            of_sums.sum() / len(unit)
-            - of_sums
-            @ values[:, number]
-            * (formulation.margin(unit) - formulation.margin(unit * 0))
-            for unit in np.eye(formulation.n_groups)
-        ]
-        is_support = np.bincount(rows, dual.per_row(own.beta != 0), n) > 0
+        units: Any = np.eye(formulation.n_groups)
+        rates = formulation.margin(units) - formulation.margin(units * 0)
+        of_thresholds = of_sums.sum() / len(units) - of_sums @ values[:, number] * rates
+        of_thresholds = list(np.broadcast_to(of_thresholds, len(units)))
+        is_support: Any = np.bincount(rows, dual.per_row(own.beta != 0), n) > 0
         of_beta = dual.per_variable(matrix.multiply(of_sums, fold.rows, is_support)[rows])
         of_dual = pull_back(matrix.take(rows), dual, own, of_beta, of_thresholds, capacity)
         slopes.append(_formulation_slopes(formulation, task, of_dual))
@@ -177,53 +166,44 @@ def _formulation_slopes(formulation: Formulation, task: Task, of_dual: Dual) -> 
 
 def _kernel_slopes(
     kernel: Kernel, rows: Rows, names: tuple[str, ...], terms: list[_Term], n_threads: int
-) -> Slopes:
-    """The gradient of the terms' sum. K is symmetric, so a tile also stands for its mirror."""
-    slopes = [dict.fromkeys(names, 0.0)]
-    for first in range(0, len(terms), _TERMS_PER_PASS):
-        left, right = np.zeros((2, len(rows), _TERMS_PER_PASS))
-        for k, term in enumerate(terms[first : first + _TERMS_PER_PASS]):
-            np.add.at(left[:, k], term.left_rows, term.left)
-            right[term.right_rows, k] = term.right
-        # Support vectors go first, since two other rows make no term together.
-        is_support = right.any(axis=1)
-        order = np.concatenate([*map(np.flatnonzero, (is_support, left.any(axis=1) & ~is_support))])
-        used = rows.take(order)
-        centre = forms.centre_of(used, np.arange(len(used)), len(used))
-        form = forms.in_safe_form(kernel, used, used, centre, lambda form, *_: form)
-        tiles = [
-            (
-                rows.take(np.resize(part, _TILE_ROWS)),
-                *resized((left[part], right[part]), _TILE_ROWS),
-            )
-            for part in np.split(order, range(_TILE_ROWS, len(order), _TILE_ROWS))
-        ]
-        n_of_support = -(-is_support.sum() // _TILE_ROWS)
-        pairs = [(i, j) for i in range(n_of_support) for j in range(i, len(tiles))]
+) -> list[Slopes]:
+    """The gradient of the terms' sum, in parts. K is symmetric, so a tile stands for its mirror."""
+    left, right = np.zeros((2, len(rows), _TERMS_PER_PASS))
+    for k, term in enumerate(terms):
+        np.add.at(left[:, k], term.left_rows, term.left)
+        right[term.right_rows, k] = term.right
+    # Support vectors go first, since two other rows make no term together.
+    is_support = right.any(axis=1)
+    order = np.concatenate([*map(np.flatnonzero, (is_support, left.any(axis=1) & ~is_support))])
+    if not is_support.any():
+        return []
+    used = rows.take(order)
+    centre = forms.centre_of(used, np.arange(len(used)), len(used))
+    is_direct = forms.in_safe_form(kernel, used, used, centre, lambda form, *_: form is not kernel)
+    tiles = [
+        (rows.take(np.resize(part, _TILE_ROWS)), *resized((left[part], right[part]), _TILE_ROWS))
+        for part in np.split(order, range(_TILE_ROWS, len(order), _TILE_ROWS))
+    ]
 
-        def of_pair(pair: tuple[int, int]) -> Slopes:
-            i, j = pair
-            share = 0.5 if i == j else 1.0
-            found = _tile_slopes(
-                names, kernel, form is not kernel, centre, tiles[i], tiles[j], share
-            )
-            return {name: np.asarray(slope) for name, slope in found.items()}
+    def of_line(i: int) -> Slopes:
+        own = functools.partial(_tile_slopes, names, is_direct, kernel, centre, tiles[i])
+        parts = [own(tile, 0.5 if tile is tiles[i] else 1.0) for tile in tiles[i:]]
+        return {name: sum(np.asarray(part[name]) for part in parts) for name in names}
 
-        slopes += map(of_pair, pairs[:1])
-        slopes += pool.map_in_order(of_pair, pairs[1:], n_threads)
-    return _added(slopes)
+    return pool.map_in_order(of_line, range(-(-is_support.sum() // _TILE_ROWS)), n_threads)
 
 
-@functools.partial(program, static_argnums=(0, 2))
+@functools.partial(program, static_argnums=(0, 1))
 def _tile_slopes(
     names: tuple[str, ...],
-    kernel: Kernel,
     is_direct: bool,
+    kernel: Kernel,
     centre: Array,
     first: tuple[Rows, Array, Array],
     second: tuple[Rows, Array, Array],
     share: float,
 ) -> Slopes:
+    """Each side is some rows with their left and right values."""
     weights = matmul(first[1], second[2].T) + matmul(first[2], second[1].T)
 
     def block(values: Slopes) -> Array:

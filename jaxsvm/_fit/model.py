@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm._fit import faults
+from jaxsvm._fit import faults, multiclass
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.prediction import Predictor, labels_of
 from jaxsvm._fit.shared_rows import SharedRows, unwrapped
@@ -28,6 +28,8 @@ from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.record import Record, describe, is_traced, may_be_differentiated
 from jaxsvm._runtime.resize import resized
 from jaxsvm._runtime.shards import RowSharding
+
+_EXPORTED_ROWS = 128
 
 
 class Model(Record):
@@ -54,9 +56,9 @@ class Model(Record):
     n_classes: int | None = None  # None unless the model is one-versus-one
 
     @classmethod
-    def as_start(cls, formulation: Formulation, coef: Any, info: Any = None) -> "Model":
+    def as_start(cls, formulation: Formulation, coef: Any) -> "Model":
         """All that `init` needs of a model."""
-        return cls(None, formulation, None, coef, None, None, info, 0)  # type: ignore[arg-type]
+        return cls(None, formulation, None, coef, None, None, None, 0)  # type: ignore[arg-type]
 
     @property
     def coef(self) -> Array:
@@ -109,13 +111,33 @@ class Model(Record):
         """−1 or +1; the class with the most votes, the first among equals; or the regression."""
         return self._evaluate(Z, True)
 
+    def class_scores(self, Z: Any) -> Array:
+        """One differentiable score per class for each row of Z, as a cross-entropy loss takes them.
+
+        A class's score is −log(1 + Σ exp(−2m)), over its margins m against each other class. Two
+        classes are in the order −1, +1.
+        """
+        if not self.formulation.is_classifier:
+            raise ValueError(f"class_scores needs a classifier, not a {self.formulation.name} fit.")
+        return multiclass.class_scores(self.decision_function(Z), self.n_classes)
+
     def _evaluate(self, Z: Any, as_labels: bool) -> Array:
+        if isinstance(Z, jax.Array) and Z.ndim == 2 and jax.export.is_symbolic_dim(Z.shape[0]):
+            return self._evaluate_any_number(Z, as_labels)
         queries = inputs.as_rows(Z, "Z", self.n_features, self.kernel.is_precomputed)
         values, status = self.evaluate(queries, as_labels)
         worst: Scalar
         if not is_traced(status) and (worst := np.max(np.asarray(status))):
             raise ValueError(faults.describe_rows(Status(worst), self.kernel, queries, "Z"))
         return values
+
+    def _evaluate_any_number(self, Z: Array, as_labels: bool) -> Array:
+        """For `jax.export` with a symbolic number of rows: a loop over tiles of one size."""
+        n, axis = Z.shape[0], len(self.batch_shape)
+        places = jnp.arange(-(-n // _EXPORTED_ROWS) * _EXPORTED_ROWS).reshape(-1, _EXPORTED_ROWS)
+        tiles = jnp.take(Z, places, axis=0, mode="clip")
+        values = lax.map(lambda tile: self._evaluate(tile, as_labels).swapaxes(0, axis), tiles)
+        return lax.collapse(values, 0, 2)[jnp.arange(n)].swapaxes(0, axis)
 
     def evaluate(self, queries: Rows, as_labels: bool) -> tuple[Array, Array]:
         """Decision values or predictions for checked rows, and the status of those rows."""

@@ -6,10 +6,14 @@ Pairs run (0, 1), (0, 2) … (k−2, k−1), and a positive value favours a pair
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm._runtime.executors import Array, namespace
+from jaxsvm._runtime.pool import usual_promotion
 
+_SLOPE = 2.0  # of the logistic function: a point on its margin has a probability of 0.88
 MOST_CLASSES = 2048  # two million pairs
 
 
@@ -39,6 +43,18 @@ def pair_values(per_class: Array) -> Array:
     """(pairs, ...) from each class's sums, which are (classes, classes − 1, ...)."""
     first, second = class_pairs(len(per_class))
     return per_class[first, second - 1] + per_class[second, first]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@usual_promotion()
+def class_scores(values: Array, n_classes: int | None) -> Array:
+    """(..., classes): −log(1 + Σ exp(−2m)), over a class's margins m against the others."""
+    if not n_classes:
+        return jax.nn.log_sigmoid(_SLOPE * jnp.stack([-values, values], axis=-1))
+    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
+    values = values[..., pair_numbers(n_classes)]
+    worst = jax.nn.logsumexp(_SLOPE * jnp.where(is_second, values, -values), axis=-1)
+    return -jax.nn.softplus(worst)
 
 
 def count_votes(values: Array, n_classes: int) -> Array:

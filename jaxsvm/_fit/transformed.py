@@ -156,11 +156,8 @@ def _differentiable(training: Training, solution: Solution, capacity: int) -> tu
     """The model's arrays once more, now as differentiable functions of the training."""
 
     def attach(task: Task, number: Scalar) -> Solution:
-        own, rows, is_fixed = (
-            solution_of(training, solution, task, number),
-            training.rows,
-            np.False_,
-        )
+        own = solution_of(training, solution, task, number)
+        rows, is_fixed = training.rows, np.False_
         if training.n_classes:
             rows, is_fixed = rows.take(task.rows), own.status == Status.ONE_CLASS  # type: ignore[arg-type]
         dual = training.formulation.dual(task.y, task.weight, UNSHARDED)

@@ -13,17 +13,17 @@ from jax.tree_util import GetAttrKey, Partial, keystr
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.functions import fit_one_class
 from jaxsvm._fit.model import Model
-from jaxsvm._fit.multiclass import class_pairs
+from jaxsvm._fit.multiclass import class_scores
 from jaxsvm._gram import inputs
 from jaxsvm._kernels.base import is_kernel
 from jaxsvm._runtime.float64 import is_staging
+from jaxsvm._runtime.pool import usual_promotion
 from jaxsvm._runtime.record import Record, is_traced
 from jaxsvm._runtime.resize import resized
 
 Loss = Callable[[Array, Array], Array]
 
 _UPPER_LIMITS = {"C": np.inf, "epsilon": np.inf, "nu": 1.0}
-_SLOPE = 2.0  # of the logistic loss: a point on its margin has a probability of 0.88
 
 
 def unconstrain(
@@ -144,8 +144,9 @@ def cv_loss(
 ) -> tuple[Array, list[Model]]:
     """The mean held-out loss of `fit(kernel, X, y, **settings)`, and the state of each fold's fit.
 
-    Pass that state as the next call's `init`, so that each fit starts from its last solution. `cv`
-    is a number of folds, dealt out in the order of y, or (train, test) pairs of row numbers.
+    Pass that state as the next call's `init`, so that each fit starts from its last solution. A
+    loop under `jit` or `lax.scan` takes its first state from one plain call with `init=None`.
+    `cv` is a number of folds, dealt out in the order of y, or (train, test) pairs of row numbers.
     `loss(values, y)` gives one number per row from decision values. The default for a regression is
     the squared error over the variance of y, and for two classes log(1 + exp(−2 y f)). With more,
     the exponentials of the pairs that hold the row's class are summed.
@@ -169,6 +170,7 @@ def cv_loss(
     return total_loss(functools.partial(fit, kernel, X, y, **settings), loss, folds, init)
 
 
+@usual_promotion()
 def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
     """Folds of one shape, so that they share compiled code. NumPy arrays stay on the host."""
     n = len(X)
@@ -197,9 +199,8 @@ def make_folds(X: Any, y: Any, sample_weight: Any, cv: Any) -> list[Fold]:
     def fold(used: Array, test: Array) -> Fold:
         held_out = test[np.minimum(np.arange(size), len(test) - 1)]
         shares = resized(weight[test] / (total + (total == 0)), size)
-        return Fold(
-            weight * used, held_out, X[held_out], y[held_out], shares, variance + (variance == 0)
-        )  # type: ignore[arg-type]
+        scale = variance + (variance == 0)
+        return Fold(weight * used, held_out, X[held_out], y[held_out], shares, scale)  # type: ignore[arg-type]
 
     return [fold(*part) for part in parts]  # type: ignore[arg-type]
 
@@ -222,7 +223,9 @@ def fold_loss(
     """One fold's part of the loss, and what of its model the next fit starts from."""
     model = fit(sample_weight=fold.train_weight, init=init)
     values = model.decision_function(fold.X)
-    state = lax.stop_gradient(model.replace(kernel=None, rows=None))
+    # One type for the settings, however they were given, so that a loop compiles once.
+    settings = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(values)), model.formulation)
+    state = lax.stop_gradient(model.replace(kernel=None, rows=None, formulation=settings))
     return _loss(values, fold, loss, model.formulation.is_regressor, model.n_classes), state
 
 
@@ -252,12 +255,10 @@ _default_with_slope = jax.jit(jax.value_and_grad(_loss), static_argnums=(2, 3, 4
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
+@usual_promotion()
 def _default_loss(values: Array, fold: Fold, is_regressor: bool, n_classes: int | None) -> Array:
     if is_regressor:
         return jnp.sum(fold.share * (values - fold.y) ** 2) / fold.variance
-    if not n_classes:
-        return jnp.sum(fold.share * jax.nn.softplus(-_SLOPE * fold.y * values))
-    first, second = (fold.y[:, None] == classes for classes in class_pairs(n_classes))
-    margins = jnp.where(first, values, -values)
-    worst = jax.nn.logsumexp(-_SLOPE * margins, axis=1, where=first | second)
-    return jnp.sum(fold.share * jax.nn.softplus(worst))
+    own = (fold.y if n_classes else fold.y > 0).astype(int)[:, None]
+    scores = jnp.take_along_axis(class_scores(values, n_classes), own, axis=1, mode="clip")
+    return -jnp.sum(fold.share * scores[:, 0])

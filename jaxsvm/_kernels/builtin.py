@@ -9,6 +9,7 @@ import numpy as np
 from jaxsvm._kernels.base import Kernel, power, scalar_like, whole_degree
 from jaxsvm._kernels.rows import Prepared, Rows
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
+from jaxsvm._runtime.pool import usual_promotion
 
 _LARGEST_SINGLE_DISTANCE = 3e5
 Gamma = float | Array  # one value, or one for each feature
@@ -59,6 +60,7 @@ class Additive(Kernel):
     def _sizes(self, rows: Rows) -> Array:
         return rows.total(self.feature_size, self._weights(rows))
 
+    @usual_promotion()
     def __call__(self, x: Array, z: Array) -> Array:
         x, z = jnp.broadcast_arrays(jnp.atleast_1d(jnp.asarray(x)) * 1.0, jnp.asarray(z) * 1.0)
         if x.ndim != 1:

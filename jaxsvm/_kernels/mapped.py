@@ -10,6 +10,7 @@ from jaxsvm._kernels.base import Function, Kernel, as_kernel
 from jaxsvm._kernels.builtin import RBF, Gamma
 from jaxsvm._kernels.rows import Prepared, Rows
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
+from jaxsvm._runtime.pool import usual_promotion
 from jaxsvm._runtime.programs import program
 
 _TILE_ROWS = 256  # that a network maps in one compiled call
@@ -37,6 +38,7 @@ class Mapped(Kernel):
         point = xp.where(xp.isfinite(point), point, 0)
         return point if xp is np else jax.lax.stop_gradient(point)
 
+    @usual_promotion()
     def __call__(self, x: Array, z: Array) -> Array:
         points = [jnp.atleast_1d(jnp.asarray(point)) * 1.0 for point in (x, z)]
         if points[0].ndim != 1 or points[1].ndim != 1:

@@ -30,7 +30,7 @@ from jaxsvm._qp.status import Status
 from jaxsvm._runtime.executors import Array, Scalar, branch, compact, loop, namespace, stand_ins
 
 _RIDGE = 1e-12  # of the kernel's scale: eigenvalues well below it count as zero
-_SIZES = 384, 1536  # fewer than for Newton steps, since this system is solved once
+_SIZES = 384, 768, 1536  # of the free system, each of which is compiled
 _STORED_ROWS = 640  # up to here K is built whole, which takes the least to compile
 _NULL_PASSES = 10
 _MOST_PRODUCTS = 5000
@@ -108,7 +108,7 @@ class _Conditions(NamedTuple):
     def shares(self) -> Array:
         """A threshold is the mean of g over the variables that can rise and those that can fall."""
         dual, sides = self.dual, [self.sets_threshold & s for s in (self.can_rise, self.can_fall)]
-        shares = sum(side / dual.spread(dual.group_sums(side)).clip(1) for side in sides)
+        shares: Any = sum(side / dual.spread(dual.group_sums(side)).clip(1) for side in sides)
         return shares / dual.spread(dual.group_sums(shares)).clip(1)
 
     def with_sums(self, beta: Array, totals: PerGroup) -> Array:

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -260,6 +262,10 @@ def is_staging() -> bool:
 
 def _lower(context: Any, *flat: Any, boundary: _Boundary) -> Any:
     make_room_to_compile()
+    # `jax.export` hands every function its symbolic sizes, in the integers that the flag implies.
+    wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    sizes = [stablehlo.convert(wide, size) for size in context.dim_var_values]
+    context = context.replace(dim_var_values=sizes)
     with pool.float64_mode():
         return mlir.lower_fun(functools.partial(_replay, boundary), True)(context, *flat)
 

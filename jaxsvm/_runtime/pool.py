@@ -36,13 +36,14 @@ _worker = _Worker()
 @contextlib.contextmanager
 def float64_mode(device: Any = None) -> Iterator[None]:
     """Float64 with JAX's usual promotion, and no warnings: results are checked for NaN instead."""
-    with (
-        jax.enable_x64(),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        on_device(device),
-        np.errstate(all="ignore"),
-    ):
+    with jax.enable_x64(), usual_promotion(), on_device(device), np.errstate(all="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """JAX's default rules for mixing ranks and dtypes, which a user may have made stricter."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 

@@ -182,7 +182,8 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
     ) -> dict[str, np.ndarray]:
         """The history."""
         optimizer, steps, faults = self.optimizer or _DEFAULT_OPTIMIZER, [], []
-        memory, good, starts = jax.jit(optimizer.init)(free), None, None
+        starts: Any = [None] * len(objective.folds)
+        memory, good = jax.jit(optimizer.init)(free), None
         room = int(objective.solver.megabytes // _FOLD_MEGABYTES) * len(devices or [None])
         most = pool.count_threads(self.n_jobs) if current_device().is_cpu else 1
         workers = max(len(devices or [None]), min(room, most)), devices
@@ -281,7 +282,7 @@ class _Objective(Record):
         return own.replace(kernel=given.pop("kernel"), formulation=own.formulation.replace(**given))
 
     def evaluate(
-        self, values: Free, starts: list[Start] | None, n_threads: int, devices: Devices
+        self, values: Free, starts: list[Start], n_threads: int, devices: Devices
     ) -> tuple[float, Free, list[Start]]:
         """The loss at the parameters' values, its slopes by them, and each fold's solution."""
         training = self._at(widened_on_host(values))

@@ -99,12 +99,14 @@ def test_the_gradient_holds_no_square_matrix_and_skips_an_unused_objective():
         def function(gamma, rows, y):
             return output(js.fit_svc(js.RBF(gamma), rows, y, solver=js.SMO(cache_size=100)), rows)
 
-        return jax.jit(jax.grad(function, (0, 1))).lower(*shapes).as_text()
+        return jax.jit(jax.grad(function, (0, 1))).lower(*shapes)
 
     def values(model, rows):
         return model.decision_function(rows).sum()
 
     alone, both = lowered(values), lowered(lambda m, rows: values(m, rows) + m.info.objective)
+    assert alone.compile().memory_analysis().temp_size_in_bytes < 100 * 2**20
+    alone, both = alone.as_text(), both.as_text()
     assert alone.count("stablehlo.exponential") < both.count("stablehlo.exponential")
     arrays = set(re.findall(r"tensor<([\dx]+)x[a-z]", both))
     assert max(math.prod(map(int, shape.split("x"))) for shape in arrays) < n**2 / 400

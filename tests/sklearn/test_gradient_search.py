@@ -10,7 +10,9 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import reference
 import scipy.sparse as sp
+from differences import central_difference, random_like
 from sklearn import config_context, svm
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -194,3 +196,66 @@ def test_an_interrupted_search_is_left_unfitted_and_its_threads_end():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         search_of(**options).fit(X, y)
+
+
+def test_a_kernel_without_a_gradient_at_distance_zero_is_named():
+    class Rough(js.Kernel):
+        gamma: float = 1.0
+
+        def __call__(self, x, z):
+            return jnp.exp(-jnp.sqrt(jnp.sum(self.gamma * (x - z) ** 2)))
+
+    with pytest.raises(ValueError, match=r"kernel__gamma.*Rough\(gamma=1\).*square root"):
+        search_of(js.SVC(kernel=Rough())).fit(X, y)
+
+
+CLASSES = np.digitize(X[:, 0], [-0.3, 1.0])
+FORMS = {
+    "svc": (js.SVC(C=3.0), js.fit_svc, np.sign(TARGETS[:60])),
+    "no free rows": (js.SVC(C=0.01), js.fit_svc, np.tile([-1, 1], 30)),
+    "nu_svc": (js.NuSVC(nu=0.2), js.fit_multiclass, CLASSES),
+    "lost class": (js.SVC(C=3.0), js.fit_multiclass, np.array([2, *CLASSES[1:].clip(0, 1)])),
+    "svr": (js.SVR(C=3.0), js.fit_svr, TARGETS[:60]),
+    "nu_svr": (js.NuSVR(C=3.0, nu=0.4), js.fit_nu_svr, TARGETS[:60]),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_step_follows_the_differences_of_cv_loss(name, x64):
+    estimator, fit, targets = FORMS[name]
+    kernel, splits = js.Matern(GAMMA) + 0.2 * js.Linear(), list(KFold(3).split(X))
+    estimator = clone(estimator).set_params(kernel=kernel, tol=1e-11)
+    search = search_of(estimator, cv=splits, steps=2, optimizer=optax.sgd(0.1)).fit(X, targets)
+    settings = {k: v[0] for k, v in search.history_.items() if k in ("C", "nu", "epsilon")}
+    free, constrain = js.unconstrain({"kernel": kernel, **settings})
+
+    def loss(free):
+        solver = js.SMO(tol=1e-11)
+        return js.cv_loss(fit, X=X, y=targets, cv=splits, solver=solver, **constrain(free))[0]
+
+    assert search.history_["loss"][0] == pytest.approx(float(loss(free)), rel=1e-8)
+    for key, start in free.items():
+        before, after = (np.log(v / (1 - v * (key == "nu"))) for v in search.history_[key])
+        direction = {k: random_like(start) if k == key else 0 for k in free}
+        slope = np.vdot(before - after, direction[key]) / 0.1
+        assert slope == pytest.approx(central_difference(loss, free, direction), 1e-4, 1e-6), key
+
+
+@pytest.mark.parametrize("C", [1e3, np.inf])
+def test_a_budget_too_small_to_factorise_gives_the_same_steps(C):
+    labels = np.random.default_rng(0).integers(2, size=len(ROWS))
+    estimator = js.SVC(C=C, gamma=np.full(3, 30.0), tol=1e-8)
+    searches = (
+        search_of(clone(estimator).set_params(cache_size=size), steps=2, optimizer=optax.sgd(1.0))
+        for size in (1, None)
+    )
+    small, large = (search.fit(ROWS, labels) for search in searches)
+    assert small.best_estimator_.n_support_.sum() > 1.5 * 320
+    np.testing.assert_allclose(small.history_["gamma"], large.history_["gamma"], rtol=1e-6)
+
+
+def test_a_precomputed_matrix_tunes_c_as_its_kernel_does():
+    matrix = reference.gram(js.RBF(GAMMA), X)
+    history = search_of(js.SVC(kernel="precomputed", tol=1e-8)).fit(matrix, y).history_
+    expected = search_of(js.SVC(gamma=GAMMA, tol=1e-8), frozen="gamma").fit(X, y).history_
+    np.testing.assert_allclose(history["C"], expected["C"], rtol=1e-5)
