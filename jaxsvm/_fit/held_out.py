@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxsvm._fit import faults, pipeline, tuning
 from jaxsvm._fit.formulations import Formulation
+from jaxsvm._fit.results import Solved
 from jaxsvm._fit.training import Start, Task, Tasks, Trained, Training, finish, solution_of
 from jaxsvm._gram import forms
 from jaxsvm._gram.dense import matmul
@@ -77,7 +78,8 @@ def loss_and_slopes(
         raise ValueError(faults.describe(Status(fault), training))
     matrix = Gram.create(kernel, rows, training.weight > 0, False).precise
 
-    def deliver(number: int, own: Training, solution: Solution, _: float) -> _OfFold:
+    def deliver(number: int, solved: Solved) -> _OfFold:
+        own, solution = solved.training, solved.solution
         trained = finish(own, solution)
         if (status := Status(trained.info.status)) != Status.CONVERGED:
             raise ValueError(faults.describe(status, own))
@@ -86,8 +88,8 @@ def loss_and_slopes(
         return _OfFold(number, *found, (own.formulation, trained.coef))
 
     paths = [
-        pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, starts[k])  # type: ignore[arg-type]
-        for k, fold in enumerate(folds)
+        pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, start, True)  # type: ignore[arg-type]
+        for k, (fold, start) in enumerate(zip(folds, starts, strict=True))
     ]
     groups = [pipeline.Group(training, solver, paths)]
     results = list(pipeline.solve_groups(groups, n_threads, devices))

@@ -132,7 +132,8 @@ def solution_of(training: Training, whole: Solution, task: Task, number: Scalar)
     """One task's part of the solution of them all."""
     if not training.n_classes:
         places = task.variable_places(training.formulation.copies)
-        return whole._replace(beta=whole.beta[places], roles=whole.roles[places])
+        beta, roles = (x if places is None else x[places] for x in whole[:2])
+        return whole._replace(beta=beta, roles=roles)  # type: ignore[arg-type]
     return Solution(*map(task.read, whole[:2]), *jax.tree.map(lambda x: x[number], whole[2:]))  # type: ignore[arg-type]
 
 

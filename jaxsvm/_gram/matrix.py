@@ -219,6 +219,11 @@ class Stored(Matrix, Record):
         values = self.values if index is None else gather_block(self.values, index, index)
         return values if self.dtype in (None, values.dtype) else values.astype(self.dtype)
 
+    def with_block(self, use: Callable[[Array], T]) -> T:
+        if self.origin is None or self.index is None:
+            return use(self.dense())
+        return self.origin.take(self.index).with_block(use)
+
     def multiply(
         self, coef: Array, columns: Array | None = None, wanted: Array | None = None
     ) -> Array:

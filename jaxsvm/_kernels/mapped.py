@@ -185,6 +185,27 @@ def _map_on_host(transform: Any, values: Array) -> Array:
     return np.concatenate(tiles)[: len(values)]
 
 
+class Squashed(Mapped):
+    """The kernel on asinh(x / scale) / asinh(1 / scale): 0 and ±1 stay, and the tails shrink."""
+
+    kernel: Kernel
+    scale: Gamma = 1.0
+    positive = ("scale",)
+
+    def features(self, values: Array) -> Array:
+        xp, scale = namespace(values, self.scale), _per_feature(self.scale, "scale", values)
+        return xp.arcsinh(values / scale) / xp.arcsinh(1 / scale)
+
+
+def _per_feature(parameter: Gamma, name: str, values: Array) -> Array:
+    if np.shape(parameter) not in ((), values.shape[1:]):
+        raise ValueError(
+            f"{name} must be a scalar or one value for each of the {values.shape[1]} features, not "
+            f"shape {np.shape(parameter)}."
+        )
+    return namespace(parameter).asarray(parameter)
+
+
 class Periodic(Mapped):
     """exp(−Σ γᵢ sin²(π (xᵢ − zᵢ) / periodᵢ)): an RBF kernel, with each feature on a circle."""
 
@@ -206,14 +227,8 @@ class Periodic(Mapped):
         return RBF(namespace(quarter).tile(quarter, 2) if np.ndim(quarter) else quarter)
 
     def features(self, values: Array) -> Array:
-        for name in self.positive:
-            if np.shape(getattr(self, name)) not in ((), values.shape[1:]):
-                raise ValueError(
-                    f"{name} must be a scalar or one value for each of the {values.shape[1]} "
-                    f"features, not shape {np.shape(getattr(self, name))}."
-                )
-        xp = namespace(values, self.period)
-        period = xp.reshape(self.period, (1, -1))
+        _per_feature(self.gamma, "gamma", values)
+        xp, period = namespace(values, self.period), _per_feature(self.period, "period", values)
         # The remainder is exact, so a row that lies many periods out keeps all its digits.
         angles = xp.fmod(values, period) * (2 * np.pi / period)
         return xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)
