@@ -73,9 +73,7 @@ def decision_boundary(
         raise ValueError("X contains NaN or infinity. Remove or impute those values.")
     if y is not None and np.shape(y) != (len(points),):
         raise ValueError(f"y must have one label for each of the {len(points)} rows of X.")
-    view = _View(model, X)
-    if view.is_regressor:
-        raise ValueError("A regressor has no decision boundary. Plot its predictions instead.")
+    view = _View(model, X, needs_boundary=True)
     low, high = points.min(axis=0), points.max(axis=0)
     padding = 0.1 * np.where(high > low, high - low, 1)
     low = np.maximum(low - padding, view.floor(low))
@@ -120,7 +118,7 @@ def decision_boundary(
 class _View:
     """A pure model, estimator, pipeline or search, seen as a function of plain columns."""
 
-    def __init__(self, model: Any, X: Any) -> None:
+    def __init__(self, model: Any, X: Any, needs_boundary: bool = False) -> None:
         self.columns, self.table, self.steps = list(getattr(X, "columns", ())), type(X), []
         self.takes_table = bool(self.columns) and hasattr(model, "feature_names_in_")
         while isinstance(model := getattr(model, "best_estimator_", model), Pipeline):
@@ -128,6 +126,8 @@ class _View:
             model = model[-1]
         self.is_pure = isinstance(model, Model)
         self.is_regressor = model.formulation.is_regressor if self.is_pure else is_regressor(model)
+        if self.is_regressor and needs_boundary:
+            raise ValueError("A regressor has no decision boundary. Plot its predictions instead.")
         if self.is_pure:
             if model.batch_shape:
                 raise ValueError("The model is a batch. Draw one member, such as models[0].")

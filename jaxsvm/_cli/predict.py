@@ -20,7 +20,7 @@ from jaxsvm._files.libsvm import listed_labels, read_libsvm
 from jaxsvm._files.native import naming_damage, read_fields
 from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._kernels.builtin import ANOVA
-from jaxsvm._kernels.mapped import Mapped
+from jaxsvm._kernels.mapped import Mapped, maps_rows
 
 
 def run(options: argparse.Namespace) -> None:
@@ -29,8 +29,7 @@ def run(options: argparse.Namespace) -> None:
     fields = _read_model(options.model)
     rows, actual = read_data(options.data)
     report.check_target(options.output, options.data, options.model)
-    is_mapped = any(isinstance(part, Mapped) for part in fields["kernel"].walk())
-    if needs_non_negative_features(fields["kernel"]) and not is_mapped:
+    if needs_non_negative_features(fields["kernel"]) and not maps_rows(fields["kernel"]):
         check_not_negative(rows, options.data)
     if options.b and fields.get("prob_a") is None:
         raise ValueError(

@@ -8,7 +8,7 @@ from jaxsvm._fit.training import Training
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.gram import Gram
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.mapped import Mapped
+from jaxsvm._kernels.mapped import maps_rows
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import NO_FAULT, Status
 from jaxsvm._runtime.executors import Array, Scalar, first_that_holds, namespace, on_host
@@ -103,7 +103,7 @@ def of_task(
 def describe_rows(status: Status, kernel: Kernel, rows: Rows, name: str) -> str:
     """The status's message, naming the argument and the column at fault."""
     message = status.message
-    if status == Status.NEGATIVE_FEATURE and any(isinstance(k, Mapped) for k in kernel.walk()):
+    if status == Status.NEGATIVE_FEATURE and maps_rows(kernel):
         return f"{message} That holds for what OnColumns or Transformed passes to such a kernel."
     if status not in (Status.INVALID_X, Status.NEGATIVE_FEATURE, *_SCALE_STATUSES):
         return message

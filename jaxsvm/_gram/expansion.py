@@ -1,6 +1,7 @@
 """Kernel expansions Σⱼ coefⱼ K(z, xⱼ) over support vectors. Traced, they are differentiable."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,14 @@ import numpy as np
 from jaxsvm._gram import forms, leaves, tiles
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.tiles import Tiling
-from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.base import Direct, Kernel
+from jaxsvm._kernels.mapped import maps_rows
 from jaxsvm._kernels.rows import Prepared, Rows, first_rows
 from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import (
     Array,
     Scalar,
+    branch,
     compact,
     leading,
     namespace,
@@ -24,11 +27,19 @@ from jaxsvm._runtime.executors import (
     stand_ins,
     take,
 )  # fmt: skip
+from jaxsvm._runtime.members import any_member
 
 _EPSILON = 2.0**-22  # twice float32's, for the sum's own rounding
 _FEW_ROWS = 512
 _TINY = 1e-15  # its square covers what float32 flushes to zero
 _FEWEST_ROUGH_ENTRIES = 2**20
+
+
+def _times(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
+    values = kernel.block(left, right)
+    coef = coef.astype(values.dtype)
+    # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
+    return (matmul(values, coef) if coef.ndim > 1 else jnp.sum(values * coef, 1)).astype(float)
 
 
 class Expansion:
@@ -71,6 +82,7 @@ class Expansion:
                 places, self.coef = self._in_whole_tiles(places, coef)
         is_all = xp is np and np.array_equal(places, np.arange(len(rows)))
         self.rows = rows if is_all else rows.take(places)
+        self._source = rows, places
         self._ready: dict[str, Prepared] = {}
 
     def _in_whole_tiles(self, order: Array, coef: Array) -> tuple[Array, Array]:
@@ -92,19 +104,39 @@ class Expansion:
             self._ready[dtype] = forms.prepared(self.kernel, self.rows, self.centre, dtype)
         return self._ready[dtype]
 
-    def __call__(self, queries: Rows, n_queries: Scalar | None = None) -> Array:
+    def __call__(
+        self, queries: Rows, places: Array | None = None, count: Scalar | None = None
+    ) -> Array:
         """The sums in float64: (queries,), or (groups, coefficients of a row, queries).
 
-        Traced, queries past `n_queries` may be left at 0.
+        The queries may be those at some `places`. Traced, those past `count` may be left at 0.
         """
-        use = functools.partial(self._sums, n_queries, "float64")
-        ready = self._prepared("float64") if on_host(self.coef) else None
-        return forms.in_safe_form(self.kernel, queries, self.rows, self.centre, use, ready)
+        chosen, is_on_host = queries if places is None else queries.take(places), on_host(self.coef)
+        has_dear_rows = self.rows.is_sparse or maps_rows(self.kernel)  # to prepare
+        is_simple = self.kernel.is_factored or forms.is_always_direct(chosen, self.rows)
+        if is_on_host or has_dear_rows or is_simple:
+            use = functools.partial(self._sums, count, "float64")
+            ready = self._prepared("float64") if is_on_host else None
+            return forms.in_safe_form(self.kernel, chosen, self.rows, self.centre, use, ready)
+
+        # Each tile reads and prepares its own rows. So neither the sums nor their derivatives copy
+        # the rows that are not used, which a program of fixed shapes would otherwise have to.
+        def of_tile(left: Rows, right: Rows, coef: Array) -> Array:
+            fast = [self.kernel.prepare(rows, self.centre, "float64") for rows in (left, right)]
+            # Without the checkpoints, each branch would fill the other's intermediates with zeros.
+            return branch(
+                any_member(self.kernel.may_cancel(*fast)),
+                jax.checkpoint(lambda: _times(Direct(self.kernel), left, right, coef)),
+                jax.checkpoint(lambda: _times(self.kernel, fast[0], fast[1], coef)),
+            )
+
+        rows, support = self._source
+        return self._in_tiles(of_tile, queries, rows, count, len(chosen), (places, support))
 
     def at(self, rows: Rows, wanted: Array) -> Array:
         """The sums at the rows that `wanted` masks, and 0 at the others."""
         places, count = compact(wanted)
-        return scattered(self(rows.take(places), count).T, places, count, len(wanted)).T
+        return scattered(self(rows, places, count).T, places, count, len(wanted)).T
 
     def _sums(
         self, n_queries: Scalar | None, dtype: str, kernel: Kernel, left: Prepared, right: Prepared
@@ -113,15 +145,26 @@ class Expansion:
             return leaves.product(kernel, left, right, self.coef, n_queries, self.count)
         if on_host(self.coef):
             return self._group_sums_on_host(dtype, kernel, left, right)
+        of_tile = functools.partial(_times, kernel)
+        return self._in_tiles(of_tile, left, right, n_queries, len(first_rows(left)), (None, None))
 
-        def of_tile(left: Prepared, right: Prepared, coef: Array) -> Array:
-            values = kernel.block(left, right)
-            return matmul(values, coef.astype(values.dtype)).astype(float)
-
-        rows = Tiling(current_device().tile_rows // 2, n_queries)
-        columns, groups = Tiling(self._width, self.count), (self._groups, len(self.sizes))
+    def _in_tiles(
+        self,
+        of_tile: Callable[[Prepared, Prepared, Array], Array],
+        left: Prepared,
+        right: Prepared,
+        n_needed: Scalar | None,
+        n_queries: int,
+        lists: tuple[Array | None, Array | None],
+    ) -> Array:
+        if self.sizes is None:
+            height, width = tiles.tile_shape(n_queries, len(self.coef), n_needed is not None)
+        else:
+            height, width = current_device().tile_rows // 2, self._width
+        rows, columns = Tiling(height, n_needed, lists[0]), Tiling(width, self.count, lists[1])
+        groups = None if self.sizes is None else (self._groups, len(self.sizes))
         sums = tiles.sum_tiles(of_tile, left, rows, right, self.coef, columns, groups)
-        return sums.transpose(1, 2, 0)
+        return sums if groups is None else sums.transpose(1, 2, 0)
 
     def _group_sums_on_host(
         self, dtype: str, kernel: Kernel, left: Prepared, right: Prepared

@@ -11,7 +11,7 @@ from jaxsvm._gram.precomputed import PrecomputedRows
 from jaxsvm._gram.sparse import SparseRows
 from jaxsvm._gram.split import SplitRows
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.mapped import Mapped
+from jaxsvm._kernels.mapped import maps_rows
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._runtime.executors import Array
 from jaxsvm._runtime.record import is_traced
@@ -77,5 +77,5 @@ def in_fastest_form(kernel: Kernel, rows: Rows, megabytes: float, may_split: boo
     is_worth_it = rows.lengths.sum() >= _DENSE_ENOUGH * size and 3 * 8 * size <= megabytes * 2**20
     if size <= _SMALL_ELEMENTS or is_worth_it:
         return DenseRows(rows.as_array())
-    may_split &= not any(isinstance(part, Mapped) for part in kernel.walk())
+    may_split &= not maps_rows(kernel)
     return SplitRows.of(rows.scipy) if may_split and kernel.is_matrix_product() else rows

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm._kernels.base import Kernel
-from jaxsvm._kernels.rows import Prepared, first_rows, map_rows, split_rows
+from jaxsvm._kernels.rows import Prepared, first_rows, map_rows, split_rows, take_rows
 from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 from jaxsvm._runtime.tile_sums import COLUMN, GROUP, ROW, Cut, sum_over_tiles
@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
 
     size: int  # of a tile
     n_needed: Scalar | None = None  # traced: tiles that start past this many rows are skipped
+    places: Array | None = None  # traced: the list is of these rows, and each tile reads its own
 
     def count(self, n: int) -> Scalar:
         return ((n if self.n_needed is None else self.n_needed) + self.size - 1) // self.size
@@ -45,10 +46,12 @@ def sum_tiles(
     The function works row by row, and is linear in `coef`. Traced, `groups` may give each tile of
     columns one of that many groups, whose sums are then kept apart along the second axis.
     """
-    n, m = len(first_rows(left)), len(coef)
+    lists = rows.places, columns.places
+    n, m = len(first_rows(left) if rows.places is None else rows.places), len(coef)
     height, width = -(-n // max(1, -(-n // rows.size))), min(m, columns.size)
     if height == n and width == m and groups is None:
-        return function(left, right, coef)
+        sides = zip((left, right), lists, strict=True)
+        return function(*(x if at is None else take_rows(x, at) for x, at in sides), coef)  # type: ignore[call-arg]
     if on_host(first_rows(left).entries):
         parts = [slice_rows((right, coef), j, width) for j in range(0, m, width)]
         tiles = (slice_rows(left, i, height) for i in range(0, n, height))
@@ -57,8 +60,9 @@ def sum_tiles(
     (of_left, join_left), (of_right, join_right) = split_rows(left), split_rows(right)
     tree: Any
     arrays, tree = jax.tree.flatten((of_left, of_right, coef))
-    cuts = [Cut((ROW,), (height,))] * len(jax.tree.leaves(of_left))
-    cuts += [Cut((COLUMN,), (width,))] * (len(arrays) - len(cuts))
+    cuts = [Cut((ROW,), (height,), rows.places is not None)] * len(jax.tree.leaves(of_left))
+    cuts += [Cut((COLUMN,), (width,), columns.places is not None)] * len(jax.tree.leaves(of_right))
+    cuts += [Cut((COLUMN,), (width,))]
 
     def of_tile(row: Scalar, column: Scalar, *tiles: Array) -> Array:
         own_left, own_right, own_coef = tree.unflatten(tiles)
@@ -67,9 +71,11 @@ def sum_tiles(
 
     counts = rows._replace(size=height).count(n), columns._replace(size=width).count(m)
     if groups is None:
-        return sum_over_tiles(of_tile, arrays, cuts, Cut((ROW,), (height,)), [n], counts)
+        return sum_over_tiles(
+            of_tile, arrays, cuts, Cut((ROW,), (height,)), [n], counts, None, lists
+        )
     result = Cut((ROW, GROUP), (height, 1))
-    return sum_over_tiles(of_tile, arrays, cuts, result, [n, groups[1]], counts, groups[0])
+    return sum_over_tiles(of_tile, arrays, cuts, result, [n, groups[1]], counts, groups[0], lists)
 
 
 def _new(tile: Array, number: Scalar, n: int) -> Array:

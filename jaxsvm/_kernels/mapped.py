@@ -81,6 +81,10 @@ class Mapped(Kernel):
         return self.inner.is_positive_semidefinite()
 
 
+def maps_rows(kernel: Kernel) -> bool:
+    return any(isinstance(part, Mapped) for part in kernel.walk())
+
+
 class OnColumns(Mapped):
     """kernel(x[columns], z[columns])
 

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
+from jax.interpreters.partial_eval import dce_jaxpr
 
 Values = list[Any]
 
@@ -17,6 +19,12 @@ def merge(values: Sequence[Any], mask: Sequence[bool], chosen: Sequence[Any]) ->
     """The values, with the next of `chosen` wherever the mask holds."""
     replacements = iter(chosen)
     return [next(replacements) if m else value for value, m in zip(values, mask, strict=True)]
+
+
+def without_dead_code(whole: ClosedJaxpr) -> ClosedJaxpr:
+    """A transposed function has much of it."""
+    live = dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)[0]
+    return ClosedJaxpr(live, whole.consts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,14 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge
+from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge, without_dead_code
 from jaxsvm._runtime.device import current_device, shared_by
 from jaxsvm._runtime.members import map_members
 from jaxsvm._runtime.programs import make_room_to_compile, program, require_xla
@@ -230,12 +229,11 @@ def _result_types(*kinds: Any, boundary: _Boundary) -> Values:
 
 @functools.lru_cache(maxsize=64)
 def _trace(boundary: _Boundary, kinds: tuple[Any, ...], mesh: Any) -> tuple[Any, Any]:
-    """The program without dead code, of which a transposed one has much; and its results' tree."""
+    """The program, and its results' tree."""
     with pool.float64_mode():
         shapes = (jax.ShapeDtypeStruct(k.shape, k.dtype, sharding=k.sharding) for k in kinds)
         whole, results = jax.make_jaxpr(_compute, 0, return_shape=True)(boundary, *shapes)
-        live = dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)[0]
-    return ClosedJaxpr(live, whole.consts), jax.tree.structure(results)
+        return without_dead_code(whole), jax.tree.structure(results)
 
 
 def _bind(boundary: _Boundary, values: Values) -> Any:

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge
+from jaxsvm._runtime.derived import Tangent, Transpose, Values, merge, without_dead_code
 
 ROW, COLUMN, GROUP = range(3)  # the coordinates of a step. A column's group is looked up
+_LISTS = 3  # where a step holds the lists of rows and of columns, after its coordinates
+_N_FIXED = 5  # operands that describe the grid: two counts, the groups and the two lists
 
 
 class Cut(NamedTuple):
@@ -26,6 +28,7 @@ class Cut(NamedTuple):
 
     coordinates: tuple[int, ...] = ()  # which of them picks the tile, on each leading axis
     lengths: tuple[int, ...] = ()
+    is_listed: bool = False  # what is tiled is then the coordinate's list of places in the array
 
     def tile_of(self, kind: Any) -> Any:
         return kind.update(shape=(*self.lengths, *kind.shape[len(self.lengths) :]))
@@ -34,11 +37,18 @@ class Cut(NamedTuple):
         starts = [step[k] * size for k, size in zip(self.coordinates, self.lengths, strict=True)]
         return starts + [jnp.uint32(0)] * (array.ndim - len(starts))
 
+    def _places(self, step: Sequence[Array]) -> Array:
+        return self._replace(is_listed=False).read(step[_LISTS + self.coordinates[0]], step)
+
     def read(self, array: Array, step: Sequence[Array]) -> Array:
+        if self.is_listed:
+            return jnp.take(array, self._places(step), axis=0, mode="clip")
         shape = self.tile_of(jax.typeof(array)).shape
         return lax.dynamic_slice(array, self._corner(array, step), shape) if self.lengths else array
 
     def add(self, total: Array, tile: Array, step: Sequence[Array]) -> Array:
+        if self.is_listed:
+            return total.at[self._places(step)].add(tile.astype(total.dtype), mode="clip")
         tile = self.read(total, step) + tile.astype(total.dtype)
         corner = self._corner(total, step)
         return lax.dynamic_update_slice(total, tile, corner) if self.lengths else tile
@@ -60,6 +70,7 @@ def sum_over_tiles(
     lengths: Sequence[int],
     counts: Sequence[Any],
     groups: Array | None = None,
+    lists: Sequence[Array | None] = (None, None),
 ) -> Array:
     """Add `function(row, column, *tiles)` into its tile of the result, over a grid of `counts`.
 
@@ -74,16 +85,19 @@ def sum_over_tiles(
         (result,),
         (kind.update(shape=(*lengths, *kind.shape[len(lengths) :]), weak_type=False),),
     )
-    grid = [jnp.asarray(x, "uint32") for x in (*counts, [0] if groups is None else groups)]
+    grid = [jnp.asarray([0] if x is None else x, "uint32") for x in (*counts, groups, *lists)]
     return _primitive.bind(*grid, *arrays, *map(jnp.asarray, traced.consts), plan=plan)[0]
 
 
-def _run(n_rows: Array, n_columns: Array, groups: Array, *arrays: Array, plan: _Sum) -> Values:
+def _run(*values: Array, plan: _Sum) -> Values:
+    (n_rows, n_columns, groups, *lists), arrays = values[:_N_FIXED], values[_N_FIXED:]
+
     def add(number: Array, totals: Values) -> Values:
         row, column = lax.div(number, n_columns), lax.rem(number, n_columns)
-        step = row, column, lax.dynamic_index_in_dim(groups, column, keepdims=False)
+        step = row, column, lax.dynamic_index_in_dim(groups, column, keepdims=False), *lists
         tiles = [cut.read(x, step) for cut, x in zip(plan.inputs, arrays, strict=True)]
-        parts = zip(plan.outputs, totals, plan.function([row, column, *tiles]), strict=True)
+        function = without_dead_code(jax.make_jaxpr(plan.function)([row, column, *tiles]))
+        parts = zip(plan.outputs, totals, jaxpr_as_fun(function)(row, column, *tiles), strict=True)
         return [cut.add(total, tile, step) for cut, total, tile in parts]
 
     zeros = [jnp.zeros(kind.shape, kind.dtype) for kind in plan.kinds]
@@ -91,18 +105,20 @@ def _run(n_rows: Array, n_columns: Array, groups: Array, *arrays: Array, plan: _
 
 
 def _jvp(values: Values, tangents: Values, *, plan: _Sum) -> tuple[Values, Values]:
-    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents[3:]]
+    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents[_N_FIXED:]]
     derived = dataclasses.replace(
         plan,
         function=Tangent(plan.function, (False, False, *moving)),
         inputs=(*plan.inputs, *itertools.compress(plan.inputs, moving)),
     )
-    changes = _primitive.bind(*values, *itertools.compress(tangents[3:], moving), plan=derived)
+    changes = _primitive.bind(
+        *values, *itertools.compress(tangents[_N_FIXED:], moving), plan=derived
+    )
     return _primitive.bind(*values, plan=plan), changes
 
 
 def _transpose(cotangents: Values, *values: Any, plan: _Sum) -> Values:
-    grid, arrays = values[:3], values[3:]
+    grid, arrays = values[:_N_FIXED], values[_N_FIXED:]
     linear = [ad.is_undefined_primal(x) for x in arrays]
     known, used = [not x for x in linear], tuple(not isinstance(x, ad.Zero) for x in cotangents)
     if not any(used):
@@ -119,7 +135,7 @@ def _transpose(cotangents: Values, *values: Any, plan: _Sum) -> Values:
     )
     given = *itertools.compress(arrays, known), *itertools.compress(cotangents, used)
     pulled = _primitive.bind(*grid, *given, plan=transposed)
-    return merge([None] * len(values), [False] * 3 + linear, pulled)
+    return merge([None] * len(values), [False] * _N_FIXED + linear, pulled)
 
 
 def _batch(values: Values, axes: Values, *, plan: _Sum) -> tuple[Values, list[int]]:
