@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxsvm._fit.pipeline import Progress
-from jaxsvm._fit.training import Start, Tasks, Training
+from jaxsvm._fit.training import Start, Tasks, Training, reading_of
 from jaxsvm._gram.gram import Gram
 from jaxsvm._gram.inputs import in_fastest_form
+from jaxsvm._qp.solution import Solution
 from jaxsvm._qp.status import Status, is_failure
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import current_device, own_share
@@ -70,10 +71,10 @@ def held_out_values(
         beta = formulation.first_beta(dual, weight, (start[0], np.tile(coef, (n_folds, 1)).T))
         own = solver.replace(cache_size=own_share(solver.megabytes) / 2)
         beta, f, steps, status = solve_folds(gram.take(task.rows), size, dual, own, beta)  # type: ignore[arg-type]
-        thresholds = dual.thresholds(beta, dual.gradient(f), dual.is_free(beta))[0]
-        margin = formulation.margin(thresholds)
-        has_model = ~is_failure(status) & (margin > 0)
-        decisions = (f + sum(thresholds) / len(thresholds)) / np.where(has_model, margin, np.nan)
+        solution = Solution.at(dual, beta, f, steps, status)
+        scale, intercept, status = reading_of(formulation, solution)
+        has_model = ~is_failure(status)
+        decisions = np.where(has_model, scale * f + intercept, np.nan)
         values.ravel()[task.places] = decisions[np.arange(len(f)), fold_of[task.rows]]
         return int(steps.sum()), status.max(where=has_model, initial=Status.CONVERGED)
 

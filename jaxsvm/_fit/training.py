@@ -175,6 +175,19 @@ class Trained(NamedTuple):
     info: Info
 
 
+def reading_of(formulation: Formulation, solution: Solution) -> tuple[Scalar, Scalar, Scalar]:
+    """The scale and intercept that turn f into decision values, and the status of that model."""
+    status, scale = solution.status, np.float64(1)
+    if formulation.is_rescaled:
+        margin = formulation.margin(solution.thresholds)
+        is_noise = (status == Status.PRECISION_LIMIT) & (margin < 10 * solution.gap)
+        # A fit that was cut short may not have found its margin yet.
+        is_final = ~is_failure(status) & (status != Status.MAX_ITER)
+        status = choose((~(margin > 0) | is_noise) & is_final, Status.NO_MARGIN, status)
+        scale = 1 / choose(margin > 0, margin, 1.0)
+    return scale, scale * sum(solution.thresholds) / len(solution.thresholds), status
+
+
 def finish(
     training: Training, solution: Solution, shards: Shards = UNSHARDED, rows: Array | None = None
 ) -> Trained:
@@ -183,22 +196,13 @@ def finish(
     Its vectors may have columns for the given `rows` alone, and then so has `coef`.
     """
     formulation, k, xp = training.formulation, training.n_classes, namespace(solution.beta)
-    status, gap, objective, scale = solution.status, solution.gap, solution.objective, np.float64(1)
+    scale, intercept, status = reading_of(formulation, solution)
     coef = solution.beta if formulation.copies == 1 else solution.beta[0::2] + solution.beta[1::2]
     if formulation.is_rescaled:
-        margin = formulation.margin(solution.thresholds)
-        has_none = ~(margin > 0) | ((status == Status.PRECISION_LIMIT) & (margin < 10 * gap))
-        # A fit that was cut short may not have found its margin yet.
-        is_final = ~is_failure(status) & (status != Status.MAX_ITER)
-        status, scale = (
-            choose(has_none & is_final, Status.NO_MARGIN, status),
-            1 / choose(margin > 0, margin, 1.0),
-        )
         y = training.y if rows is None else training.y[rows]
         labels = xp.clip(y, 0, k - 1).astype("int32") if k else None
         coef = coef * (take(scale[multiclass.pair_numbers(k)], labels).T if k else scale)  # type: ignore[arg-type]
-    intercept = scale * sum(solution.thresholds) / len(solution.thresholds)
-    gap, objective = scale * gap, scale**2 * objective
+    gap, objective = scale * solution.gap, scale**2 * solution.objective
     if k:
         # A class of no weight loses every pair that it is in.
         has_weight = _classes_with_weight(training, shards)
