@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn import get_config, model_selection
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import indexable
 
@@ -208,16 +208,23 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
         model, grid = self.estimator, model_selection.ParameterGrid(self.param_grid)
         name = model.steps[-1][0] if isinstance(model, Pipeline) else None
         svms = [params.get(name, last_step(model)) for params in grid]
-        if y is None or not all(isinstance(svm, BaseClassifier) for svm in svms):
+        if y is not None and all(isinstance(svm, BaseClassifier) for svm in svms):
+            check_class_count(len(set(np.ravel(y).tolist())))
+        if not any(each <= PROBABILITIES for each in methods_read(self.scoring)):
             return
-        check_class_count(len(set(np.ravel(y).tolist())))
-        is_offered = any(
-            params.get(last_name(model, "probability"), wants_probabilities(svm))
-            for params, svm in zip(grid, svms, strict=True)
-        )
-        if not is_offered and any(each <= PROBABILITIES for each in methods_read(self.scoring)):
+        lacking = []
+        for params in grid:
+            try:
+                candidate = clone(model).set_params(**clone(params, safe=False))
+            except Exception:  # it fails again in its turn, and is reported there
+                continue
+            if hasattr(candidate, "predict_proba"):
+                return
+            parts = candidate, *candidate.get_params().values()
+            lacking += [part for part in parts if isinstance(part, BaseClassifier)]
+        if svm := next((svm for svm in lacking if not wants_probabilities(svm)), None):
             raise ValueError(
-                f"scoring={self.scoring!r} needs probabilities. Give the {type(svms[0]).__name__} "
+                f"scoring={self.scoring!r} needs probabilities. Give the {type(svm).__name__} "
                 "probability=True."
             )
 

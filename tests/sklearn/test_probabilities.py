@@ -10,6 +10,7 @@ from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -264,3 +265,5 @@ def test_a_search_that_needs_probabilities_asks_before_it_fits(scoring, monkeypa
     monkeypatch.setattr(js.SVC, "fit", None)
     with pytest.raises(ValueError, match="needs probabilities. Give the SVC probability=True"):
         search.set_params(param_grid={"svc__C": [1]}).fit(X, y)
+    with pytest.raises(ValueError, match="needs probabilities. Give the SVC probability=True"):
+        search.set_params(estimator=OneVsRestClassifier(model), param_grid={}).fit(X, y)
