@@ -228,6 +228,12 @@ class Stored(Matrix, Record):
         self, coef: Array, columns: Array | None = None, wanted: Array | None = None
     ) -> Array:
         n, device = len(self.values), current_device()
+        is_whole = self.index is None and columns is None
+        if is_whole and on_host(coef) and self.values.dtype == float and n > _WHOLE_PRODUCT:
+            from scipy.linalg import blas
+
+            with pool.outside_python:
+                return blas.dsymv(1, self.values.T, coef)  # which reads only half
         if n > _WHOLE_PRODUCT and (device.is_cpu or len(coef) <= min(n / 2, device.working_set)):
             return super().multiply(coef, columns, wanted)
         if self.index is not None:

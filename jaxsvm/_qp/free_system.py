@@ -51,7 +51,10 @@ class FreeSystem(NamedTuple):
         return choose(scale > 1e-280, scale, 1.0)
 
     def solver(self, ridge: Scalar, factorise: Callable[[Array], Solve]) -> Solve:
-        """The function from rhs to x, for the matrix K + ridge·I."""
+        """The function from rhs to x, for the matrix K + ridge·I. Each may have columns.
+
+        On the host this uses up `values`.
+        """
         xp, places = namespace(self.values), np.arange(len(self.values))
         pivots = [xp.argmax(member) for member in self.members]
         is_pivot = [m & (places == pivot) for m, pivot in zip(self.members, pivots, strict=True)]
@@ -61,29 +64,31 @@ class FreeSystem(NamedTuple):
         # Kᵢⱼ − Kᵢq − Kpⱼ + Kpq, where p and q are the pivots of i and of j.
         lines = [self.values[pivot] + ridge * (places == pivot) for pivot in pivots]
         lines = [line - line[pivot_of] / 2 for line in lines]
-        if len(lines) == 1:
-            reduced = self.values - lines[0]
-            reduced -= lines[0][:, None]
-        else:
-            crossed = xp.where(self.members[1][:, None], lines[1], lines[0])
-            reduced = self.values - crossed - crossed.T
         if xp is np:
+            from scipy.linalg import blas
+
+            scale, known = self.scale, np.flatnonzero(~is_unknown)
+            sides = np.array(self.members, float).T, np.array(lines).T
+            reduced = blas.dsyr2k(-1, *sides, 1, self.values.T, lower=True, overwrite_c=True).T
             reduced[places, places] += ridge
-            known = np.flatnonzero(~is_unknown)
-            reduced[known], reduced[:, known], reduced[known, known] = 0, 0, self.scale
+            reduced[known], reduced[:, known], reduced[known, known] = 0, 0, scale
         else:
+            crossed = lines[0][None]
+            if len(lines) == 2:
+                crossed = jnp.where(self.members[1][:, None], lines[1], lines[0])
             eye = jnp.eye(len(places))
             reduced = jnp.where(
                 is_unknown & is_unknown[:, None],  # type: ignore[index]
-                reduced + ridge * eye,
+                self.values - crossed - crossed.T + ridge * eye,
                 self.scale * eye,
             )
         solve_reduced = factorise(reduced)
 
         def solve(rhs: Array) -> Array:
-            x = solve_reduced(xp.where(is_unknown, rhs - rhs[pivot_of], 0))
+            x = solve_reduced(xp.where(is_unknown, (rhs - rhs[pivot_of]).T, 0).T).T
             pairs = zip(self.members, is_pivot, strict=True)
-            return x - sum(xp.where(pivot, xp.where(m, x, 0).sum(), 0) for m, pivot in pairs)
+            sums = (xp.where(p, xp.where(m, x, 0).sum(-1, keepdims=True), 0) for m, p in pairs)
+            return (x - sum(sums)).T
 
         return solve
 
@@ -126,16 +131,25 @@ def solve_free_system(
 
 
 def by_cholesky(matrix: Array) -> Solve:
-    """Its solutions are NaN unless the matrix is positive definite."""
+    """Its solutions are NaN unless the matrix is positive definite. It reads the upper half."""
     # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
     if not on_host(matrix):
         factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
         return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
-    from scipy.linalg import lapack
+    from scipy.linalg import blas, lapack
 
     with pool.one_blas_thread, pool.outside_python:
         factor, has_failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
-    return lambda rhs: rhs * np.nan if has_failed else lapack.dpotrs(factor, rhs, lower=True)[0]
+
+    def solve(rhs: Array) -> Array:
+        if has_failed:
+            return rhs * np.nan
+        if rhs.ndim == 2:
+            return lapack.dpotrs(factor, rhs, lower=True)[0]
+        # For one vector, LAPACK would spend most of its time repacking the factor.
+        return blas.dtrsv(factor, blas.dtrsv(factor, rhs, lower=True), lower=True, trans=1)
+
+    return solve
 
 
 def by_lu(matrix: Array) -> Solve:

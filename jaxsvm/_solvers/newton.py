@@ -7,13 +7,15 @@ docs/architecture.md names the methods that it combines.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxsvm._gram.matrix import Stored
-from jaxsvm._qp.dual import Extremes
+from jaxsvm._qp.dual import Dual, Extremes
 from jaxsvm._qp.free_system import FreeSystem, by_cholesky, solve_free_system
+from jaxsvm._qp.kept_factor import KeptFactor
 from jaxsvm._runtime.executors import (
     Array,
     Scalar,
@@ -35,6 +37,10 @@ from jaxsvm._solvers.working_set import (
 )  # fmt: skip
 
 _SIZES = 256, 512, 1024, 2048
+_LEAST_RIDGE = 1e-14  # of K's entries
+_FEWEST_TO_UPDATE = 200  # free variables; a smaller system is factorised sooner than updated
+_UPDATE_ERROR = 1e-4  # the share of its rhs that a solve from an updated factor may leave
+_UPDATED_SHARE = 0.4  # of a step's work, on average, where factors are updated
 _MOST_STEPS = 200
 _MOST_FREED = 512  # in one step
 _SIGMA_RANGE = 1e8  # how far σ may move before the round ends and the caller takes stock
@@ -60,7 +66,7 @@ class _Search(NamedTuple):
 
 def step_work(n_free: Scalar) -> Scalar:
     """Roughly the nanoseconds of one Newton step."""
-    return 4e5 + 7 * n_free**2 + n_free**3 / 200
+    return 4e5 + (7 * n_free**2 + n_free**3 / 200) * (_UPDATED_SHARE if on_host(n_free) else 1)
 
 
 def newton_round(capacity: int, whole: Part, goal: Goal) -> Move:
@@ -69,7 +75,8 @@ def newton_round(capacity: int, whole: Part, goal: Goal) -> Move:
     xp, free = namespace(beta), dual.is_free(beta)
     size = min(len(dual), capacity // dual.shards.count)
     if on_host(beta):  # the matrix of more candidates would be mostly wasted
-        size = min(size, 2 * int(free.sum()) + 512)
+        # In a narrow tube, each free variable's twin is among the worst violators.
+        size = min(size, int((dual.copies + 0.25) * free.sum()) + 512)
     if size == len(dual) and not dual.shards.axes:
         return _maximise(goal, with_a_row_each(whole))
     pull = xp.where(beta < dual.upper, dual.p, xp.where(beta > dual.lower, -dual.p, -np.inf))
@@ -78,6 +85,44 @@ def newton_round(capacity: int, whole: Part, goal: Goal) -> Move:
     return improve_part(
         whole, index, functools.partial(_maximise, goal._replace(gap=largest(goal.gap, gap / 30)))
     )
+
+
+def _afresh(
+    matrix: Stored, dual: Dual, free: Array, ridge: Scalar, rhs: Array
+) -> tuple[Array, Array]:
+    """The x of the free system, and Kx."""
+
+    def solve(system: FreeSystem, rhs: Array) -> Array:
+        return system.solver(largest(ridge, _LEAST_RIDGE * system.scale), by_cholesky)(rhs)
+
+    x = solve_free_system(matrix, dual, free, rhs, solve, len(dual), _SIZES)
+    return x, matrix.multiply(x)
+
+
+def _host_solver(matrix: Stored, dual: Dual) -> Callable[..., tuple[Array, Array]]:
+    """`_afresh`, but from the last factor for as long as that is cheaper and as accurate."""
+    kept, least = None, _LEAST_RIDGE * abs(matrix.values.diagonal())
+    memory = np.empty(matrix.values.size)  # for every factor, since fresh pages are slow to touch
+
+    def solve(free: Array, ridge: float, rhs: Array) -> tuple[Array, Array]:
+        nonlocal kept
+        if np.count_nonzero(free) < _FEWEST_TO_UPDATE:
+            return _afresh(matrix, dual, free, ridge, rhs)
+        ridge = max(ridge, least[free].max() if ridge < least.max() else 0)
+        if is_fresh := kept is None or not kept.suits(free, ridge):
+            kept = KeptFactor(matrix.values, dual, free, ridge, memory)
+        x = kept.solve(free, rhs)
+        product = matrix.multiply(x)
+        if is_fresh or spread(free, rhs - product - ridge * x) <= _UPDATE_ERROR * spread(free, rhs):
+            return x, product
+        kept = None
+        return solve(free, ridge, rhs)
+
+    def spread(free: Array, values: Array) -> float:
+        groups = dual.by_group(free, False)
+        return np.max([np.ptp(values[member]) for member in groups if member.any()])
+
+    return solve
 
 
 def _maximise(goal: Goal, part: Part) -> Move:
@@ -89,6 +134,8 @@ def _maximise(goal: Goal, part: Part) -> Move:
         [sizes, is_support, *dual.by_group(part.beta)]
     )
     first_sigma = total_size / n_support / largest(part.gap, tolerance)
+
+    solve = _host_solver(matrix, dual) if xp is np else functools.partial(_afresh, matrix, dual)
 
     def next_free(search: _Search, g: Array) -> tuple[Array, Array, Scalar]:
         """What stayed in the box, and few enough violators that the system does not grow much.
@@ -114,9 +161,6 @@ def _maximise(goal: Goal, part: Part) -> Move:
         def gradient(point: _Point) -> Array:
             return point.g - (point.beta - centre.beta) / sigma
 
-        def solve(system: FreeSystem, rhs: Array) -> Array:
-            return system.solver(largest(1 / sigma, 1e-14 * system.scale), by_cholesky)(rhs)
-
         free, offset, counts_before = next_free(search, gradient(start))
         # The free variables restore each group's sum in equal shares; the solve corrects those.
         pinned = xp.minimum(xp.maximum(start.beta, dual.lower), dual.upper)
@@ -127,8 +171,8 @@ def _maximise(goal: Goal, part: Part) -> Move:
         ]
         beta = xp.where(free, pinned + dual.spread(shares), pinned)
         point = _Point(beta, start.g - matrix.multiply(beta - start.beta))
-        change = solve_free_system(matrix, dual, free, gradient(point), solve, n, _SIZES)
-        point = _Point(xp.where(free, beta + change, beta), point.g - matrix.multiply(change))
+        change, product = solve(free, 1 / sigma, gradient(point))
+        point = _Point(xp.where(free, beta + change, beta), point.g - product)
 
         is_outside = ~((dual.lower <= point.beta) & (point.beta <= dual.upper))
         thresholds = gradient(start) - offset
@@ -146,7 +190,7 @@ def _maximise(goal: Goal, part: Part) -> Move:
             centre=centre,
             point=choose(restarts, centre, point),
             free=choose(restarts, dual.is_free(centre.beta), free),
-            sigma=sigma * first_that_holds((accepts, 5.0), (rejects, 0.1), otherwise=1.0),
+            sigma=sigma * first_that_holds((accepts, 10.0), (rejects, 0.1), otherwise=1.0),
             attempts=choose(restarts, 0, search.attempts + 1),
             taken=search.taken + 1,
             steps=search.steps + sum(counts) + 1,
