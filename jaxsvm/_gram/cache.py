@@ -45,6 +45,7 @@ class Cached(Matrix):
 
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         """Nearly all of a part's entries get used. The last part is overwritten."""
+        rows: np.ndarray
         matrix, (rows, places) = self._matrix, np.unique(index, return_inverse=True)
         if (n := len(rows)) ** 2 > len(self._part):
             return matrix.take(index)
