@@ -153,10 +153,13 @@ def by_cholesky(matrix: Array) -> Solve:
 
 
 def by_lu(matrix: Array) -> Solve:
+    """For any symmetric matrix. The host reads the upper half, and tries Cholesky's way first."""
     if not on_host(matrix):
         return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix.T))
     from scipy.linalg import lapack
 
+    if np.isfinite((solve := by_cholesky(matrix.copy()))(np.ones(len(matrix)))).all():
+        return solve
     with pool.one_blas_thread, pool.outside_python:
-        *factors, _ = lapack.dgetrf(matrix.T, overwrite_a=True)
+        *factors, _ = lapack.dgetrf(np.triu(matrix) + np.triu(matrix, 1).T, overwrite_a=True)
     return lambda rhs: lapack.dgetrs(*factors, rhs)[0]
