@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from jaxsvm._files.archive import Fields, refuse_too_many_classes, require
 from jaxsvm._fit.formulations import FORMULATIONS
 from jaxsvm._fit.model import Model
-from jaxsvm._fit.shared_rows import SharedRows, unwrapped
+from jaxsvm._fit.shared_rows import SharedRows, lined_up, unwrapped
 from jaxsvm._fit.training import Info
 from jaxsvm._gram.sparse import SparseRows
 from jaxsvm._kernels.base import Kernel
@@ -54,7 +54,7 @@ def _groups(model: Any) -> np.ndarray:
 
 def _vectors(model: Any, support: np.ndarray) -> Any:
     """The support's rows: once, if all members of a batch have the same."""
-    rows, batch = unwrapped(model.rows), model.batch_shape
+    rows, batch = unwrapped(lined_up(model.rows, model.batch_shape)), model.batch_shape
     is_sparse = isinstance(rows, SparseRows)
     rows = rows if is_sparse else rows[..., support, :]
     first = jax.tree.map(lambda x: x[(0,) * len(batch)], rows)

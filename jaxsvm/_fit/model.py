@@ -12,7 +12,7 @@ from jax import lax
 from jaxsvm._fit import faults, multiclass
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.prediction import Predictor, labels_of
-from jaxsvm._fit.shared_rows import SharedRows, unwrapped
+from jaxsvm._fit.shared_rows import SharedRows, lined_up, unwrapped
 from jaxsvm._fit.training import Info
 from jaxsvm._gram import forms, inputs
 from jaxsvm._gram.dense import DenseRows
@@ -101,7 +101,10 @@ class Model(Record):
                 return x.of_members(self.batch_shape, member)
             return x[(*index, *[slice(None)] * (x.ndim - rank))]
 
-        return jax.tree.map(select, self, is_leaf=lambda x: isinstance(x, SharedRows))
+        return jax.tree.map(select, self._lined_up(), is_leaf=lambda x: isinstance(x, SharedRows))
+
+    def _lined_up(self) -> "Model":
+        return self.replace(rows=lined_up(self.rows, self.batch_shape))
 
     def decision_function(self, Z: Any) -> Array:
         """f(z) for each row of Z."""
@@ -143,8 +146,9 @@ class Model(Record):
         """Decision values or predictions for checked rows, and the status of those rows."""
         if not self.batch_shape:
             return self._evaluate_rows(queries, as_labels)
-        if (sets := self._alike_members(queries)) is None:
-            return jax.vmap(lambda model: model.evaluate(queries, as_labels))(self)
+        batch = self._lined_up()
+        if (sets := batch._alike_members(queries)) is None:
+            return jax.vmap(lambda model: model.evaluate(queries, as_labels))(batch)
         parts = [model._evaluate_rows(queries, as_labels) for _, model in sets]
         values = np.concatenate([np.asarray(values).swapaxes(0, 1) for values, _ in parts])
         values = values[np.argsort(np.concatenate([numbers for numbers, _ in sets]))]

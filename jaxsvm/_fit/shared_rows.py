@@ -11,6 +11,12 @@ from jax.interpreters import batching
 from jaxsvm._runtime.executors import Array
 from jaxsvm._runtime.record import Record, is_traced
 
+_OUT_OF_LINE = (
+    "This batch was sliced or joined leaf by leaf, but it holds shared training rows only once. "
+    "Select with models[index], or first give each member its own rows: "
+    "jax.vmap(lambda i: models[i])(jnp.arange(len(models)))."
+)
+
 
 class SharedRows(Record):
     """Rows whose batch axes have length 1 where the members share them.
@@ -35,6 +41,23 @@ class SharedRows(Record):
 
         is_batch = xp.empty(batch_shape, bool)[member].ndim > 0
         return jax.tree.map(select, self if is_batch else self.rows)
+
+
+def lined_up(rows: Any, batch_shape: tuple[int, ...]) -> Any:
+    """A model's rows, even after code that treats all leaves alike has joined batches."""
+    if not isinstance(rows, SharedRows):
+        return rows
+
+    def line_up(x: Array) -> Array:
+        for axis, size in enumerate(batch_shape):
+            if x.shape[axis] not in (1, size):
+                first = x[(*[slice(None)] * axis, slice(1))]
+                if is_traced(x) or not x.shape[axis] or not np.all(x == first):
+                    raise ValueError(_OUT_OF_LINE)
+                x = first
+        return x
+
+    return jax.tree.map(line_up, rows)
 
 
 def unwrapped(rows: Any) -> Any:

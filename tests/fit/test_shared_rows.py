@@ -58,6 +58,23 @@ def test_a_batch_goes_through_vmap_and_loops():
     assert_allclose(jax.vmap(restarted)(COSTS).decision_function(Z), expected, atol=5e-3)
 
 
+def test_batches_that_are_joined_or_sliced_leaf_by_leaf(tmp_path):
+    def join(*batches):  # as `lax.map` does, when it is given a `batch_size`
+        return jax.tree.map(lambda *x: jnp.concatenate(x), *batches)
+
+    models, others = (jax.vmap(fit, (0, None, None))(COSTS, 0.002, rows) for rows in (X, 2 * X))
+    expected = np.tile(models.decision_function(Z), (2, 1))
+    js.save(joined := join(models, models), tmp_path / "batch")
+    for batch in (joined, joined[:], js.load(tmp_path / "batch")):
+        assert_allclose(batch.decision_function(Z), expected, atol=1e-6)
+    for broken in (join(models, others), jax.tree.map(lambda x: x[1:], models)):
+        with pytest.raises(ValueError, match="its own rows"):
+            broken.predict(Z)
+    copies = jax.vmap(lambda i: models[i])(jnp.arange(3))
+    sliced = jax.tree.map(lambda x: x[1:], copies)
+    assert_allclose(sliced.decision_function(Z), expected[1:3], atol=1e-6)
+
+
 @pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_members_with_one_kernel_predict_together(form, n_classes, monkeypatch):
