@@ -129,7 +129,7 @@ class CompiledSource:
         rows, used = sharding.place(
             (rows.padded(self._size, self._size), np.pad(used, (0, self._size - n)))
         )
-        self._gram, fault = _open(sharding, store, kernel, rows, used)
+        self._gram, fault = _open(sharding, store, self._megabytes, kernel, rows, used)
         fault, scales = lanes.fetch(sharding, (fault, faults.safe_scales(self._gram)))
         self.fault, self.scales = fault[0], None if scales is None else scales.ravel()[:n]
 
@@ -145,10 +145,12 @@ class CompiledSource:
         )
 
 
-def _open_rows(sharding: RowSharding, store: bool, kernel: Kernel, rows: Rows, used: Array) -> Any:
+def _open_rows(
+    sharding: RowSharding, store: bool, megabytes: float, kernel: Kernel, rows: Rows, used: Array
+) -> Any:
     def on_shard(kernel: Kernel, rows: Rows, used: Array) -> Any:
         kernel, rows = widened((kernel, rows))
-        opened = open_traced(kernel, rows, used, store, sharding.shards)
+        opened = open_traced(kernel, rows, used, store, sharding.shards, megabytes)
         return jax.tree.map(lambda x: jnp.asarray(x)[None], opened)
 
     own = sharding.along(0)
@@ -156,11 +158,10 @@ def _open_rows(sharding: RowSharding, store: bool, kernel: Kernel, rows: Rows, u
 
 
 def open_traced(
-    kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards
+    kernel: Kernel, rows: Rows, used: Array, store: bool, shards: Shards, megabytes: float
 ) -> tuple[Gram, Scalar]:
-    return Gram.create(kernel, rows, used, store, shards), faults.of_kernel_on_rows(
-        kernel, rows, shards
-    )
+    gram = Gram.create(kernel, rows, used, store, shards, megabytes)
+    return gram, faults.of_kernel_on_rows(kernel, rows, shards)
 
 
-_open = program(_open_rows, (0, 1))
+_open = program(_open_rows, (0, 1, 2))

@@ -97,7 +97,8 @@ def _solve_traced(training: Training, solver: Solver, shards: Shards = UNSHARDED
     """Half of the budget is for a stored matrix and the lanes, and half for float64 work."""
     formulation, room = training.formulation, own_share(solver.megabytes / 2)
     size = 0 if shards.axes else _stored_megabytes(training, solver, room)
-    gram, fault = open_traced(training.kernel, training.rows, training.weight > 0, size > 0, shards)
+    used = training.weight > 0
+    gram, fault = open_traced(training.kernel, training.rows, used, size > 0, shards, room)
     fault = faults.of_data(training, faults.safe_scales(gram), fault, shards)
     n_lanes = 1 if shards.axes else count_lanes(room - size, _bytes_of_task(training, size))
     if size or not current_device().is_cpu:

@@ -21,9 +21,18 @@ class Gram(Record):
 
     @classmethod
     def create(
-        cls, kernel: Kernel, rows: Any, used: Array, store: bool, shards: Shards = UNSHARDED
+        cls,
+        kernel: Kernel,
+        rows: Any,
+        used: Array,
+        store: bool,
+        shards: Shards = UNSHARDED,
+        megabytes: float | None = None,
     ) -> "Gram":
-        """`used` masks the rows that count for centring. `store` keeps the float32 matrix."""
+        """`used` masks the rows that count for centring. `store` keeps the float32 matrix.
+
+        `megabytes` bounds a traced tile.
+        """
         # Float32 is never used on so few traced rows, so nothing needs their centre.
         is_direct = (
             len(rows) <= current_device().exact_rows
@@ -37,7 +46,8 @@ class Gram(Record):
             return cls(precise.replace(dtype="float32"), precise, scales)
 
         def matrix(rows: Rows, dtype: str, cost: float) -> Computed:
-            return Computed(kernel, rows, centre, None, None, dtype, round(1000 * cost), shards)
+            settings = dtype, round(1000 * cost), megabytes, shards
+            return Computed(kernel, rows, centre, None, None, *settings)
 
         cost = leaves.entry_cost(kernel, rows)
         fast = matrix(forms.prepared(kernel, rows, centre, "float32"), "float32", cost)

@@ -157,6 +157,7 @@ def product(
     n_left: Scalar | None = None,
     n_right: Scalar | None = None,
     staged: dict[Any, Prepared] | None = None,
+    megabytes: float | None = None,
 ) -> Array:
     """K(left, right) @ coef in float64, on the host or traced.
 
@@ -168,7 +169,7 @@ def product(
     rows, columns = first_rows(left), first_rows(right)
     if not isinstance(rows.entries, np.ndarray):
         height, width = tiles.tile_shape(
-            len(rows), len(columns), n_left is not None and rows.dtype == float
+            len(rows), len(columns), n_left is not None and rows.dtype == float, megabytes
         )
         height *= 4 if rows.is_sparse else 1  # each tile expands its columns again
         return tiles.product(

@@ -101,6 +101,7 @@ class Computed(Matrix, Record):
     count: Scalar | None
     dtype: str
     picoseconds: int  # per entry
+    megabytes: int | float | None  # for a traced tile
     shards: Shards
 
     def __len__(self) -> int:
@@ -111,7 +112,7 @@ class Computed(Matrix, Record):
         return self.picoseconds / 1000
 
     def _with(self, rows: Prepared, index: Array | None, count: Any, shards: Shards) -> Self:
-        settings = self.dtype, self.picoseconds, shards
+        settings = self.dtype, self.picoseconds, self.megabytes, shards
         return type(self)(self.kernel, rows, self.centre, index, count, *settings)
 
     def rows_at(self, places: Array | None) -> Prepared:
@@ -164,9 +165,8 @@ class Computed(Matrix, Record):
         left, staged = self.rows_at(places), self.staged if is_fast and on_host(coef) else None
 
         def times(right: Prepared, coef: Array, count: Scalar | None) -> Array:
-            settings: dict[str, Any]
-            settings = {"coef": coef, "n_left": n_rows, "n_right": count, "staged": staged}
-            return self._apply(functools.partial(leaves.product, **settings), left, right)
+            settings = coef, n_rows, count, staged, self.megabytes
+            return self._apply(lambda k, x, z: leaves.product(k, x, z, *settings), left, right)
 
         if self.shards.axes:  # the shards pass their columns round, a tile at a time
             size = min(len(coef), max(1, 2 * current_device().tile_columns // self.shards.count))

@@ -14,6 +14,7 @@ from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 from jaxsvm._runtime.tile_sums import COLUMN, GROUP, ROW, Cut, sum_over_tiles
 
 _ONE_TILE = 2**20  # entries; up to here a loop would cost more to compile than it saves
+_BYTES_PER_ENTRY = 16  # of a tile, with what is computed on the way to it
 
 
 class Tiling(NamedTuple):
@@ -90,13 +91,16 @@ def slice_rows(rows: Prepared, start: int, size: int) -> Prepared:
     return map_rows(lambda x: x[start : start + size], rows)
 
 
-def tile_shape(n_left: int, n_right: int, is_selection: bool) -> tuple[int, int]:
-    """The rows and columns of a traced tile."""
+def tile_shape(
+    n_left: int, n_right: int, is_selection: bool, megabytes: float | None = None
+) -> tuple[int, int]:
+    """The rows and columns of a traced tile. An accelerator's is lowered to fit in `megabytes`."""
     device = current_device()
     if n_left * n_right <= _ONE_TILE and n_right <= 1024 and n_left <= 1024:
         return n_left, n_right
     if not device.is_cpu:
-        return device.tile_rows, device.tile_columns
+        room = np.inf if megabytes is None else megabytes * 2**20 / _BYTES_PER_ENTRY
+        return int(np.clip(room / device.tile_columns, 256, device.tile_rows)), device.tile_columns
     # Where few of the rows may be needed, a tile is low and wide. Few columns get narrow tiles.
     if is_selection or n_left <= 256:
         return 256, 4 * device.tile_columns
