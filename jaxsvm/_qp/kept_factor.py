@@ -28,7 +28,7 @@ class KeptFactor:
         system = FreeSystem(gather_block(values, places, places, square), members)
         self._solve = system.solver(ridge, by_cholesky)
         self._can_grow = all(m.any() for m in members)
-        self._partners = np.broadcast_to(
+        self._partners: np.ndarray = np.broadcast_to(
             dual.spread([places[m.argmax()] for m in members]), len(free)
         )
         self._changed = np.zeros(0, int)  # the variables that have a column
