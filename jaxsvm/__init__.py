@@ -26,8 +26,9 @@ from jaxsvm._kernels.builtin import (
     Precomputed,
     Sigmoid,
 )
-from jaxsvm._kernels.mapped import OnColumns, Periodic, Transformed
+from jaxsvm._kernels.mapped import OnColumns, Periodic, Squashed, Transformed
 from jaxsvm._kernels.radial import Matern, RationalQuadratic
+from jaxsvm._kernels.tabular import tabular_kernel
 from jaxsvm._kernels.weighted import WeightedSum
 from jaxsvm._qp.status import Status
 from jaxsvm._solvers.settings import SMO, ProjectedGradient
@@ -49,9 +50,9 @@ __all__ = [
     "ANOVA", "RBF", "SMO", "SVC", "SVR", "ChiSquare", "GradientSearchCV", "GridSearchCV",
     "HistogramIntersection", "Kernel", "Laplacian", "Linear", "Matern", "Model", "NuSVC", "NuSVR",
     "OnColumns", "OneClassSVM", "Periodic", "Polynomial", "Precomputed", "ProjectedGradient",
-    "RationalQuadratic", "Sigmoid", "Status", "Transformed", "WeightedSum", "cv_loss",
+    "RationalQuadratic", "Sigmoid", "Squashed", "Status", "Transformed", "WeightedSum", "cv_loss",
     "fit_multiclass", "fit_nu_svc", "fit_nu_svr", "fit_one_class", "fit_svc", "fit_svr", "gram",
-    "load", "load_libsvm", "save", "save_libsvm", "stack", "unconstrain",
+    "load", "load_libsvm", "save", "save_libsvm", "stack", "tabular_kernel", "unconstrain",
 ]  # fmt: skip
 
 # These load on first use, so that `import jaxsvm` needs only jax and numpy.

@@ -118,11 +118,12 @@ def _held_out_loss(
 
 
 def _is_finite(result: Any) -> bool:
-    return bool(np.isfinite(jax.tree.leaves(result)).all())
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
 
 
 def measure_gradient(job: Job, X: Any, y: np.ndarray) -> Figures:
-    loss, args = _held_out_loss(job, X, y, len(y) * 4 // 5)
+    loss, (kernel, *data) = _held_out_loss(job, X, y, len(y) * 4 // 5)
+    args = kernel.replace(gamma=jnp.full(X.shape[1], kernel.gamma)), *data
     figures, result = _timed_jit(jax.value_and_grad(loss, (0, 1)), *args)
     baseline = _timed_jit(loss, *args)[0]["warm"]
     return figures | {"baseline": baseline, "is_sound": _is_finite(result)}

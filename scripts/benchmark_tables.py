@@ -18,7 +18,7 @@ TITLES = {
     "sparse": "Sparse text",
     "jit": "fit_svc under jit",
     "vmap": "fit_svc under jit and vmap, over C from 0.001 to 1000",
-    "gradient": "A held-out loss with its gradient in gamma and C",
+    "gradient": "A held-out loss with its gradient in C and one gamma per feature",
     "published": "Published results",
     "memory": "Peak memory with cache_size=500, on generated data",
     "first-call": "First call: a fit, and a prediction of 2,000 rows (peers are cold too)",

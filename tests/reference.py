@@ -43,7 +43,12 @@ def gram(kernel, X, Z=None):
         weights = enumerate(float64(kernel.weights))
         return sum(weight * gram(kernel.kernels[k], X, Z) for k, weight in weights)
 
+    def squashed(rows):
+        scale, centre = float64(kernel.scale), 0 if kernel.centre is None else kernel.centre
+        return np.arcsinh((rows - float64(centre)) / scale) / np.arcsinh(1 / scale)
+
     formulas = {
+        "Squashed": lambda: gram(kernel.kernel, squashed(X), squashed(Z)),
         "Matern": matern,
         "RationalQuadratic": rational,
         "Periodic": periodic,

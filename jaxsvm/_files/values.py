@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from jaxsvm._files.archive import PLAIN_DTYPES, Refusal
 from jaxsvm._kernels.base import Kernel, Offset, Power, Product, Scaled, Sum
 from jaxsvm._kernels.builtin import KERNEL_NAMES
-from jaxsvm._kernels.mapped import OnColumns, Periodic, Transformed
+from jaxsvm._kernels.mapped import OnColumns, Periodic, Squashed, Transformed
 from jaxsvm._kernels.radial import Matern, RationalQuadratic
 from jaxsvm._kernels.weighted import WeightedSum
 from jaxsvm._sklearn.parameters import SOLVER_NAMES
@@ -24,6 +24,7 @@ _KERNELS = {
     "periodic": Periodic,
     "on_columns": OnColumns,
     "transformed": Transformed,
+    "squashed": Squashed,
     "weighted_sum": WeightedSum,
     "sum": Sum,
     "product": Product,

@@ -21,7 +21,9 @@ from jaxsvm._gram import forms
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.gram import Gram
 from jaxsvm._gram.matrix import Matrix
+from jaxsvm._gram.precomputed import PrecomputedRows
 from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.builtin import Precomputed
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.derivative import pull_back
 from jaxsvm._qp.dual import Dual
@@ -29,7 +31,7 @@ from jaxsvm._qp.free_system import largest_system
 from jaxsvm._qp.solution import Solution
 from jaxsvm._qp.status import Status
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.device import own_share
+from jaxsvm._runtime.device import current_device, own_share
 from jaxsvm._runtime.executors import Array
 from jaxsvm._runtime.pool import Devices
 from jaxsvm._runtime.programs import program
@@ -40,6 +42,8 @@ from jaxsvm._solvers.settings import Solver
 Slopes = dict[str, Any]  # by the names of `tuning.named_floats`
 _TILE_ROWS = 256
 _TERMS_PER_PASS = 8
+_FEW_ROWS = 2500
+_PASSES_OF_FOLD = 4  # over its support vectors' columns, to fit, predict and differentiate
 
 
 class _Term(NamedTuple):
@@ -76,13 +80,17 @@ def loss_and_slopes(
     kernel, rows = training.kernel, training.rows
     if fault := faults.of_kernel_on_rows(kernel, rows):
         raise ValueError(faults.describe(Status(fault), training))
-    matrix = Gram.create(kernel, rows, training.weight > 0, False).precise
+    of_kernel = tuple(name for name in names if name not in vars(training.formulation))
+    is_first = of_kernel and not any(starts) and n_threads > 1
+    ahead = pool.start(lambda: _compile_slopes(kernel, rows, of_kernel)) if is_first else None
+    shared = _stored_if_it_pays(training, solver, starts)
+    matrix = _matrix_of(shared)
 
     def deliver(number: int, solved: Solved) -> _OfFold:
         own, solution = solved.training, solved.solution
         trained = finish(own, solution)
         if (status := Status(trained.info.status)) != Status.CONVERGED:
-            raise ValueError(faults.describe(status, own))
+            raise ValueError(faults.describe(status, own.replace(kernel=kernel, rows=rows)))
         capacity = largest_system(own_share(solver.megabytes))
         found = _of_fold(matrix, own, solution, trained, folds[number], loss, capacity)
         return _OfFold(number, *found, (own.formulation, trained.coef))
@@ -91,19 +99,44 @@ def loss_and_slopes(
         pipeline.Path(fold.train_weight, [training.formulation], [k], deliver, start, True)  # type: ignore[arg-type]
         for k, (fold, start) in enumerate(zip(folds, starts, strict=True))
     ]
-    groups = [pipeline.Group(training, solver, paths)]
+    if shared is not training:
+        solver = solver.replace(cache_size=solver.megabytes - shared.rows.entries.nbytes / 2**20)
+    groups = [pipeline.Group(shared, solver, paths)]
     results = list(pipeline.solve_groups(groups, n_threads, devices))
     for result in results:
         if isinstance(result, pipeline.Failure):
             raise result.error
     _, losses, of_tasks, of_terms, ends = zip(*sorted(results, key=lambda r: r.number), strict=True)
     slopes, terms = list(itertools.chain(*of_tasks)), list(itertools.chain(*of_terms))
-    if of_kernel := tuple(name for name in names if name not in vars(training.formulation)):
+    if ahead:
+        ahead.exception()  # which waits; the call below would raise it again
+    if of_kernel:
         for k in range(0, len(terms), _TERMS_PER_PASS):
             part = terms[k : k + _TERMS_PER_PASS]
             slopes += _kernel_slopes(kernel, rows, of_kernel, part, n_threads)
     totals = {name: sum(np.asarray(part.get(name, 0.0)) for part in slopes) for name in names}
     return sum(losses), totals, list(ends)
+
+
+def _matrix_of(training: Training) -> Matrix:
+    return Gram.create(training.kernel, training.rows, training.weight > 0, False).precise
+
+
+def _stored_if_it_pays(
+    training: Training, solver: Solver, starts: Sequence[Start | None]
+) -> Training:
+    """The same problem on its float64 matrix, if the folds would each compute much of that."""
+    n = len(training.y)
+    n_columns = _PASSES_OF_FOLD * sum(np.count_nonzero(start[1]) for start in starts if start)
+    # Before the first fits the support is unknown, and a small matrix saves compiling products.
+    pays = n_columns > n if any(starts) else n <= _FEW_ROWS
+    fits = 8 * n * n <= solver.megabytes * 2**20 / 4 and current_device().is_cpu
+    if training.kernel.is_precomputed or not (pays and fits):
+        return training
+    values = _matrix_of(training).dense()
+    if not np.isfinite(values.sum()):  # the fits say why, unless those rows have no weight
+        return training
+    return training.replace(kernel=Precomputed(), rows=PrecomputedRows(values, np.arange(n), n))
 
 
 def _of_fold(
@@ -164,6 +197,11 @@ def _formulation_slopes(formulation: Formulation, task: Task, of_dual: Dual) -> 
         return sum(np.dot(a, np.where(np.isfinite(b), b, 0)) for a, b in pairs)
 
     return {name: weighed(name, 1) - weighed(name, 0) for name in vars(formulation)}
+
+
+def _compile_slopes(kernel: Kernel, rows: Rows, names: tuple[str, ...]) -> None:
+    first, one = np.zeros(1, int), np.ones(1)
+    _kernel_slopes(kernel, rows, names, [_Term(first, one, first, one)], 1)
 
 
 def _kernel_slopes(

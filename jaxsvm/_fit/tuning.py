@@ -16,6 +16,7 @@ from jaxsvm._fit.model import Model
 from jaxsvm._fit.multiclass import class_scores
 from jaxsvm._gram import inputs
 from jaxsvm._kernels.base import is_kernel
+from jaxsvm._runtime.executors import namespace
 from jaxsvm._runtime.float64 import is_staging
 from jaxsvm._runtime.pool import usual_promotion
 from jaxsvm._runtime.record import Record, is_traced
@@ -49,14 +50,14 @@ def unconstrain(
             raise ValueError(f"frozen names {name!r}, but the parameters are {list(values)}.")
     free = {}
     for name, value in values.items():
-        if any(_lies_in(name, part) for part in frozen):
+        if limits.get(name) == 0 or any(_lies_in(name, part) for part in frozen):
             continue
         if (limit := limits.get(name)) is None:
             free[name] = jnp.asarray(value, float)
             continue
         if not is_traced(value) and not np.all((value >= 0) & (value <= limit)):
             raise ValueError(f"{name} must lie between 0 and {limit:g}; got {value}.")
-        free[name] = _to_free(jnp.asarray(value, float), limit)
+        free[name] = jnp.asarray(_to_free(value, limit), float)
     return free, Partial(_constrain, parameters)
 
 
@@ -80,19 +81,22 @@ def _constrain(parameters: Any, free: dict[str, Array]) -> Any:
     return with_floats(parameters, free | bounded)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _to_free(value: Array, limit: float) -> Array:
-    return jnp.where((value > 0) & (value < limit), jnp.log(value / (1 - value / limit)), 0)
+    where, is_inside = namespace(value).where, (value > 0) & (value < limit)
+    value = where(is_inside, value, 0.5)
+    return where(is_inside, namespace(value).log(value / (1 - value / limit)), 0)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@usual_promotion()
 def _from_free(free: Array, start: Array, limit: float) -> Array:
-    value = jnp.exp(free) if limit == np.inf else limit * jax.nn.sigmoid(free)
-    return jnp.where((start > 0) & (start < limit), value, start)
+    xp = namespace(free, start)
+    free = xp.asarray(free)
+    value = xp.exp(free) if limit == np.inf else limit * xp.exp(-xp.logaddexp(0, -free))
+    return xp.where((start > 0) & (start < limit), value, xp.asarray(start, value.dtype))
 
 
 def _upper_limits(parameters: Any) -> dict[str, float]:
-    """The upper limit of each parameter that has the lower limit 0."""
+    """The upper limit of each parameter that has the lower limit 0; and 0 if it is not tuned."""
 
     def limits(tree: Any, above: tuple[Any, ...]) -> Iterator[tuple[str, float]]:
         for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_kernel):
@@ -101,9 +105,10 @@ def _upper_limits(parameters: Any) -> dict[str, float]:
                 yield _name(path), _UPPER_LIMITS[_name(path[-1:])]
             for field in node._children if is_kernel(node) else ():
                 value, here = getattr(node, field), (*path, GetAttrKey(field))
-                if field in node.positive:
+                if field in (*node.positive, *node._untuned):
+                    limit = np.inf if field in node.positive else 0
                     yield from (
-                        (_name(here + p), np.inf) for p, _ in jax.tree.leaves_with_path(value)
+                        (_name(here + p), limit) for p, _ in jax.tree.leaves_with_path(value)
                     )
                 else:
                     yield from limits(value, here)

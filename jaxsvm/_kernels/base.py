@@ -40,6 +40,7 @@ class Kernel(Record):
     """
 
     positive: ClassVar[tuple[str, ...]] = ()
+    _untuned: ClassVar[tuple[str, ...]] = ()  # fields that `unconstrain` leaves out
     needs_non_negative_features: ClassVar[bool] = False
     is_precomputed: ClassVar[bool] = False
     is_factored: ClassVar[bool] = False  # a product is then left.dot(right.weighted_sum(coef))

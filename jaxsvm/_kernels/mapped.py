@@ -190,15 +190,35 @@ def _map_on_host(transform: Any, values: Array) -> Array:
 
 
 class Squashed(Mapped):
-    """The kernel on asinh(x / scale) / asinh(1 / scale): 0 and ±1 stay, and the tails shrink."""
+    """The kernel on asinh((x − centre) / scale) / asinh(1 / scale), which draws in the tails.
+
+    A small scale acts as a logarithm, and a large one changes nothing. No centre is 0, and
+    `GradientSearchCV` then sets it to the columns' medians. Tuning leaves the centre alone.
+    """
 
     kernel: Kernel
     scale: Gamma = 1.0
+    centre: Gamma | None = None
     positive = ("scale",)
+    _untuned = ("centre",)
+
+    def __post_init__(self) -> None:
+        vars(self)["kernel"] = as_kernel(self.kernel)
+        super().__post_init__()
+        _check_divisor(self.scale, "scale")
 
     def features(self, values: Array) -> Array:
+        if self.centre is not None:
+            values = values - _per_feature(self.centre, "centre", values)
         xp, scale = namespace(values, self.scale), _per_feature(self.scale, "scale", values)
         return xp.arcsinh(values / scale) / xp.arcsinh(1 / scale)
+
+
+def _check_divisor(value: Gamma, name: str) -> None:
+    if value is None or isinstance(value, str):
+        raise ValueError(f"{name} must be a number; got {value!r}.")
+    if on_host(value) and np.any(value == 0):
+        raise ValueError(f"{name} must be above 0.")
 
 
 def _per_feature(parameter: Gamma, name: str, values: Array) -> Array:
@@ -219,11 +239,9 @@ class Periodic(Mapped):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in self.positive:
-            if getattr(self, name) is None or isinstance(getattr(self, name), str):
-                raise ValueError(f"{name} must be a number; got {getattr(self, name)!r}.")
-        if on_host(self.period) and np.any(self.period == 0):
-            raise ValueError("period must be above 0.")
+        if self.gamma is None or isinstance(self.gamma, str):
+            raise ValueError(f"gamma must be a number; got {self.gamma!r}.")
+        _check_divisor(self.period, "period")
 
     @property
     def inner(self) -> Kernel:

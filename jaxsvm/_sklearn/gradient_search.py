@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.sparse as sp
@@ -39,7 +40,12 @@ from jaxsvm._solvers.settings import Solver
 
 Free = dict[str, Array]
 
-_DEFAULT_OPTIMIZER = optax.adam(0.2)
+# A short memory suits a short search, and one flat vector is the least to compile.
+_DEFAULT_OPTIMIZER = optax.flatten(optax.adam(0.5, b1=0.5, b2=0.9))
+_LOOSER = 10  # than the estimator's tol, for the folds: they only steer the search
+_FEW_ROWS = 1000  # with more, three folds steer as well as five, in half the time
+_MOST_STEPS = 100
+_STALL_STEPS, _STALL_GAIN = 3, 0.02  # a search ends when so many steps gain less of the loss
 _FOLD_MEGABYTES = 100  # of the budget, for each fold that runs at a time
 
 
@@ -61,11 +67,15 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
     estimator : SVC, NuSVC, SVR or NuSVR
         Its `cache_size` is the memory budget of the whole search, on each device.
     cv : int, splitter or iterable of (train, test), default=None
-        None is five folds, stratified for a classifier.
-    steps : int, default=30
-        How many points to evaluate, the start included.
+        None is five folds, or three above 1,000 rows; stratified for a classifier.
+    steps : int, default=None
+        How many points to evaluate, the start included. None goes on until three steps together
+        gain less than 2%, and for 100 at most.
     optimizer : optax optimiser, default=None
-        None is `optax.adam(0.2)`.
+        None is `optax.adam(0.5, b1=0.5, b2=0.9)`.
+    pull : float, default=4.0
+        How strongly the entries of each array, such as one γ per feature, are held to the
+        proportions that they start in. It fades as the rows grow many, and 0 turns it off.
     loss : function of (decision values, y), default=None
         One value per row, as for `cv_loss`. Two classes are −1 and +1, and more are 0, 1, 2 …
     frozen : str or list of str, default=()
@@ -93,8 +103,9 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         estimator: Any,
         *,
         cv: Any = None,
-        steps: int = 30,
+        steps: int | None = None,
         optimizer: Any = None,
+        pull: float = 4.0,
         loss: tuning.Loss | None = None,
         frozen: str | Iterable[str] = (),
         n_jobs: int | None = None,
@@ -103,7 +114,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
     ) -> None:
         self.estimator, self.cv, self.steps, self.optimizer = estimator, cv, steps, optimizer
         self.loss, self.frozen, self.n_jobs = loss, frozen, n_jobs
-        self.verbose, self.devices = verbose, devices
+        self.pull, self.verbose, self.devices = pull, verbose, devices
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:
         """Run the search. One that fails or is interrupted leaves this object as it was.
@@ -114,7 +125,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         _check_estimator(self.estimator, sample_weight is not None)
         svm, devices = clone(self.estimator), self.devices or self.estimator.devices
         with pool.float64_mode(pool.first_device(devices)):
-            objective, free = self._objective(svm, X, y, groups, sample_weight)
+            objective, free, centres = self._objective(svm, X, y, groups, sample_weight)
             history = self._descend(objective, free, devices)
         if isinstance(svm.kernel, str):
             history = {name.removeprefix("kernel__"): v for name, v in history.items()}
@@ -125,7 +136,7 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
             refitted = clone(svm).set_params(**params).fit(X, y, sample_weight)
         fitted = {
             "best_estimator_": refitted,
-            "best_params_": params,
+            "best_params_": params | centres,
             "best_index_": index,
             "best_loss_": float(history["loss"][index]),
             "history_": history,
@@ -136,8 +147,12 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
     def _check_arguments(self) -> None:
         check_parameters(self)
-        if not (isinstance(self.steps, numbers.Integral) and self.steps > 0):
-            raise ValueError(f"steps must be a positive whole number; got {self.steps!r}.")
+        if not (
+            self.steps is None or (isinstance(self.steps, numbers.Integral) and self.steps > 0)
+        ):
+            raise ValueError(f"steps must be a positive whole number or None; got {self.steps!r}.")
+        if not (isinstance(self.pull, numbers.Real) and 0 <= self.pull < np.inf):
+            raise ValueError(f"pull must be a finite number >= 0; got {self.pull!r}.")
         if not isinstance(self.optimizer, optax.GradientTransformation | None):
             raise ValueError(f"optimizer must be one like optax.adam(0.1); got {self.optimizer!r}.")
         if not (self.loss is None or callable(self.loss)):
@@ -145,7 +160,8 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
     def _objective(
         self, svm: Any, X: Any, y: Any, groups: Any, sample_weight: Any
-    ) -> tuple["_Objective", Free]:
+    ) -> tuple["_Objective", Free, dict[str, np.ndarray]]:
+        """With the first point; and the centres that it sets in `svm`."""
         draft = Draft(svm)
         if kernels.is_matrix_callable(svm.kernel, X):
             raise ValueError(
@@ -161,7 +177,11 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
                 "A fit on sparse rows has no derivative, and X would not fit in cache_size as an "
                 "array. Raise cache_size, select features first, or use GridSearchCV."
             )
-        rows, kernel, formulation = as_array(data.X), draft.kernel(data), draft.formulation
+        rows, median = as_array(data.X), {"weights": data.sample_weight, "method": "inverted_cdf"}
+        names = kernels.unset_centres(draft.kernel(data))
+        centres = {name: np.quantile(rows, 0.5, axis=0, **median) for name in names}
+        svm.set_params(**centres)
+        kernel, formulation = draft.kernel(data), draft.formulation
         frozen = [self.frozen] if isinstance(self.frozen, str) else list(self.frozen)
         if isinstance(svm.kernel, str):
             frozen = [f"kernel__{name}" if name in vars(kernel) else name for name in frozen]
@@ -169,13 +189,20 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         if not free:
             raise ValueError("Every parameter is frozen, so there is nothing to tune.")
 
-        splitter, every = check_cv(self.cv, y, classifier=is_classifier(svm)), np.arange(len(rows))
+        cv = 3 if self.cv is None and len(rows) > _FEW_ROWS else self.cv
+        splitter, every = check_cv(cv, y, classifier=is_classifier(svm)), np.arange(len(rows))
         splits = [(every[a], every[b]) for a, b in splitter.split(X, y, groups)]
         if kernel.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed X must be square, not shape {rows.shape}.")
         training = draft.training(kernel, data._replace(X=rows))
+        solver = solver.replace(tol=solver.tol * _LOOSER)
         folds = tuning.make_folds(rows, training.y, training.weight, splits)
-        return _Objective(constrain, training, folds, solver, self.loss), free  # type: ignore[arg-type]
+        # A weight of two counts as two rows, but weights that are fractions of one do not.
+        pull = self.pull / max(data.sample_weight.sum(), np.count_nonzero(data.sample_weight))
+        objective = _Objective(
+            constrain, free, np.float64(pull), training, folds, solver, self.loss
+        )  # type: ignore[arg-type]
+        return objective, free, centres
 
     def _descend(
         self, objective: "_Objective", free: Free, devices: Devices
@@ -183,14 +210,14 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         """The history."""
         optimizer, steps, faults = self.optimizer or _DEFAULT_OPTIMIZER, [], []
         starts: Any = [None] * len(objective.folds)
-        memory, good = jax.jit(optimizer.init)(free), None
+        memory, good, aims = jax.jit(optimizer.init)(free), None, []
         room = int(objective.solver.megabytes // _FOLD_MEGABYTES) * len(devices or [None])
         most = pool.count_threads(self.n_jobs) if current_device().is_cpu else 1
         workers = max(len(devices or [None]), min(room, most)), devices
         bar = ProgressBar(type(self).__name__, self.steps, "step", self.verbose)
         with bar:
-            for step in range(self.steps):
-                values = jax.device_get(_values(objective.constrain, free))
+            for step in range(self.steps or _MOST_STEPS):
+                values = _values(objective.constrain, jax.device_get(free))
                 steps.append({"loss": np.nan} | {name: values[name] for name in free})
                 try:
                     loss, slopes, starts = objective.evaluate(values, starts, *workers)
@@ -201,10 +228,14 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
                     free = jax.tree.map(lambda a, b: (a + b) / 2, good, free)
                 else:
                     steps[-1]["loss"], good = loss, free
-                    free, memory = _update(optimizer, objective, free, memory, loss, slopes, starts)
+                    found = loss, slopes, starts
+                    aim, free, memory = _update(optimizer, objective, free, memory, *found)
+                    aims.append(float(aim))
                 bar.show(step + 1, f"least loss {np.nanmin([s['loss'] for s in steps]):.4g}")
+                if self.steps is None and _has_stalled(aims):
+                    break
         if faults:
-            message = f"{len(faults)} of {self.steps} steps were taken back. The last: {faults[-1]}"
+            message = f"{len(faults)} of {len(steps)} steps were taken back. The last: {faults[-1]}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return {name: np.array([step[name] for step in steps]) for name in steps[0]}
 
@@ -244,6 +275,11 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         return get_tags(self.estimator)
 
 
+def _has_stalled(aims: list[float]) -> bool:
+    earlier = aims[:-_STALL_STEPS]
+    return bool(earlier) and min(earlier) - min(aims) <= _STALL_GAIN * abs(min(earlier))
+
+
 def _check_estimator(svm: Any, is_weighted: bool) -> None:
     """The search differentiates the plain model, so the refit must be that model."""
     base = next((kind for kind in (SVC, NuSVC, SVR, NuSVR) if isinstance(svm, kind)), None)
@@ -271,6 +307,8 @@ class _Objective(Record):
     """The cross-validation loss as a function of the free parameters."""
 
     constrain: jax.tree_util.Partial
+    start: Free
+    pull: Array  # per row
     training: Training
     folds: list[tuning.Fold]
     solver: Solver
@@ -297,16 +335,22 @@ class _Objective(Record):
             )
         return loss, slopes, starts
 
+    def aim(self, loss: Array, free: Free) -> Array:
+        """What the optimiser lowers: the loss, raised by a share for the arrays' uneven moves."""
+        moves = [x - self.start[name] for name, x in free.items() if x.size > 1]
+        # The logarithm lets go of an entry that the data keeps pushing.
+        share = sum(x.size**0.5 * jnp.log1p((x - x.mean()) ** 2).sum() for x in moves)
+        return loss + abs(loss) * self.pull * share
+
     def traced(self, starts: list[Start], free: Free) -> Array:
-        """The loss as a JAX function, which a line search needs."""
+        """The aim as a JAX function, which a line search needs."""
         own = self._at(_values(self.constrain, free))
         problem = own.formulation, own.kernel, own.rows.entries, own.y
         fitter = functools.partial(fit, *problem, solver=self.solver, n_classes=own.n_classes)
         states = [Model.as_start(*start) for start in starts]
-        return tuning.total_loss(fitter, self.loss, self.folds, states)[0]
+        return self.aim(tuning.total_loss(fitter, self.loss, self.folds, states)[0], free)
 
 
-@jax.jit
 def _values(constrain: jax.tree_util.Partial, free: Free) -> Free:
     values = tuning.named_floats(constrain(free))
     return {name: values[name] for name in free}
@@ -321,10 +365,13 @@ def _update(
     loss: Array,
     slopes: Free,
     starts: list[Start],
-) -> tuple[Free, Any]:
-    [slope] = jax.vjp(functools.partial(_values, objective.constrain), free)[1](slopes)
-    loss_at = functools.partial(objective.traced, starts)
+) -> tuple[Array, Free, Any]:
+    """The aim at this point, the next point and the optimiser's memory."""
+    [of_loss] = jax.vjp(functools.partial(_values, objective.constrain), free)[1](slopes)
+    aim, (rate, of_pull) = jax.value_and_grad(objective.aim, (0, 1))(loss, free)
+    slope = {name: rate * of_loss[name] + of_pull[name] for name in free}
+    aim_at = functools.partial(objective.traced, starts)
     change, memory = optax.with_extra_args_support(optimizer).update(
-        slope, memory, free, value=loss, grad=slope, value_fn=loss_at
+        slope, memory, free, value=aim, grad=slope, value_fn=aim_at
     )
-    return optax.apply_updates(free, change), memory
+    return aim, optax.apply_updates(free, change), memory

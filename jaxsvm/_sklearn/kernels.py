@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 
 from jaxsvm._kernels.base import Kernel, is_kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES
+from jaxsvm._kernels.mapped import Mapped, Squashed
 
 _CHUNK_ELEMENTS = 2**18
 LIBSVM_KERNELS = "linear", "poly", "rbf", "sigmoid", "precomputed"  # in the order of its -t
@@ -125,6 +126,19 @@ def kernel_params(kernel: Kernel, prefix: str) -> dict[str, Any]:
             for k, part in enumerate(value):
                 params.update(kernel_params(part, f"{prefix}__{field}__{k}"))
     return params
+
+
+def unset_centres(kernel: Kernel) -> list[str]:
+    """The names of the centres that are None, in the `Squashed` parts that see X's own columns."""
+    parts = {"kernel": kernel} | kernel_params(kernel, "kernel")
+    stacks = [name for name, part in parts.items() if name.endswith("kernels") and is_kernel(part)]
+    maps = tuple(f"{name}__" for name, part in parts.items() if isinstance(part, Mapped))
+    return [
+        f"{name}__centre"
+        for name, part in parts.items()
+        if isinstance(part, Squashed) and part.centre is None
+        if not name.startswith((*maps, *stacks))
+    ]
 
 
 def with_param(kernel: Any, path: list[str], value: Any) -> Any:

@@ -22,6 +22,7 @@ FURTHER = [
     js.Periodic([0.7, 2.0], 1.7),
     js.OnColumns(js.Laplacian(0.7), [-1]),
     js.Transformed(js.RBF(0.3), MATRIX),
+    js.tabular_kernel(2).replace(centre=[1.0, -0.5]),
     js.WeightedSum(STACK, [0.5, 2.0, 1.0]),
     js.WeightedSum([(js.Linear() + 1) ** 2, js.WeightedSum([js.Matern(g) for g in range(4)])]),
 ]
@@ -81,7 +82,7 @@ def test_a_periodic_kernel_keeps_the_digits_of_time_stamps(x64):
 
 
 def test_under_jit_and_vmap_and_in_files(tmp_path):
-    kernels = js.stack([ALL, ALL.replace(weights=np.arange(8))])
+    kernels = js.stack([ALL, ALL.replace(weights=np.arange(9))])
     models = jax.jit(jax.vmap(lambda kernel: js.fit_svc(kernel, X, y)))(kernels)
     for k in range(2):
         reference.assert_optimal("svc", kernels[k], X, y, models[k].exact_coef)
@@ -90,7 +91,7 @@ def test_under_jit_and_vmap_and_in_files(tmp_path):
 
 
 def test_in_estimators_and_searches(tmp_path):
-    grid = {"kernel__kernels__2__alpha": [0.1, 1.0], "kernel__weights": [np.ones(8), np.arange(8)]}
+    grid = {"kernel__kernels__2__alpha": [0.1, 1.0], "kernel__weights": [np.ones(9), np.arange(9)]}
     search = js.GridSearchCV(js.SVC(kernel=ALL), grid, cv=2).fit(X, y)
     best = search.best_estimator_
     assert best.kernel.kernels[2].alpha == search.best_params_["kernel__kernels__2__alpha"]
@@ -114,6 +115,11 @@ def test_gradients_through_a_fit_with_queries_at_training_rows():
     ]
     point = POINT | {"kernel": js.WeightedSum(parts), "Z": POINT["X"][:5]}
     assert_gradients(svc, point, only=["kernel", "C"])
+
+
+def test_gradients_of_the_tabular_kernel():
+    kernel = js.tabular_kernel(3).replace(centre=POINT["X"][0])
+    assert_gradients(svc, POINT | {"kernel": kernel}, only=["kernel"])
 
 
 @pytest.mark.parametrize(
@@ -182,6 +188,9 @@ def test_only_the_features_that_reach_a_kernel_must_suit_it():
         (lambda: js.Transformed(js.RBF(), [1, 2]), "must be a matrix"),
         (lambda: js.Transformed(js.RBF(), MATRIX.T), "a row for each of the 2 features"),
         (lambda: js.Transformed(js.RBF(), np.tanh), "jax.numpy"),
+        (lambda: js.Squashed(js.RBF(), 0), "scale must be above 0"),
+        (lambda: js.Squashed(js.RBF(), centre=[1, 2, 3]), "each of the 2 features"),
+        (lambda: js.tabular_kernel(X), "number of X's columns"),
         (lambda: js.WeightedSum([]), "at least one kernel"),
         (lambda: js.WeightedSum(STACK, [1, 2]), "each of the 3 kernels"),
         (lambda: js.WeightedSum(STACK, [1, -2, 1]), "must not be negative"),

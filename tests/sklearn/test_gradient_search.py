@@ -3,6 +3,7 @@
 import _thread
 import pickle
 import threading
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import pytest
 import reference
 import scipy.sparse as sp
 from differences import central_difference, random_like
-from sklearn import config_context, svm
+from sklearn import config_context, model_selection, svm
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
@@ -186,6 +187,7 @@ def test_an_interrupted_search_is_left_unfitted_and_its_threads_end():
         ({"estimator": js.SVC(gamma=np.ones(2))}, "each of the 3 features"),
         ({"estimator": js.SVC(gamma=GAMMA, max_iter=2)}, "max_iter"),
         ({"steps": 0}, "steps must be"),
+        ({"pull": -1}, "pull must be"),
         ({"optimizer": optax.adam}, "optimizer must be"),
         ({"loss": "hinge"}, "loss must be"),
         ({"loss": lambda values, y: jnp.log(0 * values)}, "not finite"),
@@ -259,3 +261,49 @@ def test_a_precomputed_matrix_tunes_c_as_its_kernel_does():
     history = search_of(js.SVC(kernel="precomputed", tol=1e-8)).fit(matrix, y).history_
     expected = search_of(js.SVC(gamma=GAMMA, tol=1e-8), frozen="gamma").fit(X, y).history_
     np.testing.assert_allclose(history["C"], expected["C"], rtol=1e-5)
+
+
+def test_the_defaults_learn_a_kernel_for_skewed_columns_and_stop_by_themselves():
+    rows = np.exp(ROWS)
+    rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
+    estimator = js.SVR(kernel=js.tabular_kernel(3))
+    search = js.GradientSearchCV(estimator).fit(rows[:121], TARGETS[:121])
+    peer = model_selection.GridSearchCV(svm.SVR(), {"C": [1, 10], "gamma": [0.1, 1, 10]})
+    peer.fit(rows[:121], TARGETS[:121])
+    assert search.score(rows[121:], TARGETS[121:]) > peer.score(rows[121:], TARGETS[121:]) + 0.2
+    assert 4 <= len(search.history_["loss"]) < 40 and search.n_splits_ == 5
+
+    medians = np.median(rows[:121], axis=0)
+    np.testing.assert_array_equal(search.best_params_["kernel__centre"], medians)
+    assert estimator.kernel.centre is None
+    assert estimator.set_params(**search.best_params_).kernel == search.best_estimator_.kernel
+    again = search_of(search.best_estimator_, steps=2).fit(rows[:60], TARGETS[:60])
+    np.testing.assert_array_equal(again.best_estimator_.kernel.centre, medians)
+
+
+def test_only_a_squashed_kernel_on_the_given_columns_gets_their_medians():
+    plain = js.Squashed(js.RBF())
+    kernel = plain + js.OnColumns(plain, [1]) + js.WeightedSum(js.stack([plain, plain]))
+    params = search_of(js.SVC(kernel=kernel), steps=1, frozen="kernel").fit(X, y).best_params_
+    assert list(params) == ["C", "kernel__left__left__centre"]
+
+
+def test_the_pull_keeps_the_gammas_of_useless_features_together():
+    labels = np.random.default_rng(1).integers(2, size=60)
+    searches = (search_of(steps=12, pull=pull).fit(X, labels) for pull in (0, 100))
+    loose, pulled = (np.log(search.history_["gamma"][-1]).std() for search in searches)
+    assert pulled < loose / 3
+
+
+def test_many_rows_get_three_folds_and_a_small_support_needs_no_square_matrix():
+    rows = np.random.default_rng(0).normal(size=(4000, 3))
+    labels = np.sign(rows[:, 0])
+    rows[:, 0] += 3 * labels
+    search = js.GradientSearchCV(js.SVC(C=10.0, gamma=GAMMA / 10), steps=2).fit(rows, labels)
+    tracemalloc.start()
+    try:
+        search.fit(rows, labels)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert search.n_splits_ == 3 and peak < 8 * len(rows) ** 2 / 2
