@@ -103,7 +103,8 @@ class Predictor:
         own = self._expansion.rows
         width = own.entries.shape[-1] * (own.entries.ndim - 1) if own.is_sparse else own.shape[1]
         per_query = 4 * n_sums + 3 * max(width, 0 if queries.is_sparse else queries.shape[1])
-        room = min(_MOST_ELEMENTS, megabytes * 2**17 / n_threads) // per_query
+        most = max(_MOST_ELEMENTS, 520 * 3 * width)  # a matrix product of few rows is slow
+        room = min(most, megabytes * 2**17 / n_threads) // per_query
         size = int(np.clip(room, 1, 1024 if is_threaded else _MOST_QUERIES))
         size = size if size < 512 else size // 512 * 512
         parts = [slice_rows(queries, start, size) for start in range(0, n, size)]

@@ -58,6 +58,11 @@ class DenseRows(Rows):
 
     def inner_products(self, other: Self, weights: Array) -> Array:
         left, right = self.values, other.values
+        is_one_weight = namespace(left, right, weights) is np and weights.strides == (0,)
+        if is_one_weight and 1e-15 < weights[0] < 1e15:  # so the unweighted sums are in range too
+            products = left @ right.T
+            products *= weights[0]
+            return products
         # The side with fewer rows takes the weights.
         left, right = (left * weights, right) if len(left) < len(right) else (left, right * weights)
         return matmul(left, right.T)

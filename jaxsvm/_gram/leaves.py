@@ -35,6 +35,8 @@ _CACHED_ENTRIES = 2**17  # in a NumPy tile of dense rows
 _SPARSE_ENTRIES = 2**18  # in a tile of sparse rows, for which each call of SciPy costs more
 _THREADED_WORK = 3e6  # nanoseconds of NumPy's work that are worth sharing among threads
 _DEAR_ENTRY = 1  # nanoseconds
+_WIDE_ROWS = 1024  # features; beyond, copying rows into a leaf costs more than fusing saves
+_WIDE_TILE = 512, 256
 _FLAT_BLOCK = 128, 2048  # for few rows against many
 
 
@@ -59,6 +61,8 @@ def _uses_numpy(
     cost, (height, width) = entry_cost(kernel, left), tile()
     is_blas = kernel.is_matrix_product() and not left.is_sparse
     numpy_cost = 3 * cost if is_blas else 20 * cost
+    if is_blas and left.shape[1] > _WIDE_ROWS and current_device().is_cpu:
+        return True
     return n * m * numpy_cost < round_up(n, height) * round_up(m, width) * cost + _LEAF_OVERHEAD
 
 
@@ -96,6 +100,8 @@ def _numpy_tile(left: Rows, right: Rows) -> tuple[int, int]:
     if left.is_sparse:  # the longer side stays whole, since it keeps its transposed copy
         lines = max(64, _SPARSE_ENTRIES // max(n, m))
         return (n, lines) if n > m else (lines, m)
+    if left.shape[1] > _WIDE_ROWS and n > 256:
+        return _WIDE_TILE
     width = max(1, min(m, max(512, _CACHED_ENTRIES // max(1, n))))
     return _CACHED_ENTRIES // width, width
 
