@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from jaxsvm._fit.tuning import cv_loss, unconstrain
     from jaxsvm._sklearn.gradient_search import GradientSearchCV
     from jaxsvm._sklearn.grid import GridSearchCV
+    from jaxsvm._sklearn.local import LocalSVM
     from jaxsvm._sklearn.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 
 _pickles.install()
@@ -48,11 +49,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ANOVA", "RBF", "SMO", "SVC", "SVR", "ChiSquare", "GradientSearchCV", "GridSearchCV",
-    "HistogramIntersection", "Kernel", "Laplacian", "Linear", "Matern", "Model", "NuSVC", "NuSVR",
-    "OnColumns", "OneClassSVM", "Periodic", "Polynomial", "Precomputed", "ProjectedGradient",
-    "RationalQuadratic", "Sigmoid", "Squashed", "Status", "Transformed", "WeightedSum", "cv_loss",
-    "fit_multiclass", "fit_nu_svc", "fit_nu_svr", "fit_one_class", "fit_svc", "fit_svr", "gram",
-    "load", "load_libsvm", "save", "save_libsvm", "stack", "tabular_kernel", "unconstrain",
+    "HistogramIntersection", "Kernel", "Laplacian", "Linear", "LocalSVM", "Matern", "Model",
+    "NuSVC", "NuSVR", "OnColumns", "OneClassSVM", "Periodic", "Polynomial", "Precomputed",
+    "ProjectedGradient", "RationalQuadratic", "Sigmoid", "Squashed", "Status", "Transformed",
+    "WeightedSum", "cv_loss", "fit_multiclass", "fit_nu_svc", "fit_nu_svr", "fit_one_class",
+    "fit_svc", "fit_svr", "gram", "load", "load_libsvm", "save", "save_libsvm", "stack",
+    "tabular_kernel", "unconstrain",
 ]  # fmt: skip
 
 # These load on first use, so that `import jaxsvm` needs only jax and numpy.
@@ -63,6 +65,7 @@ _MODULE_OF = {
     **dict.fromkeys(["cv_loss", "unconstrain"], "_fit.tuning"),
     "GradientSearchCV": "_sklearn.gradient_search",
     "GridSearchCV": "_sklearn.grid",
+    "LocalSVM": "_sklearn.local",
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from jaxsvm._fit import faults, pipeline
 from jaxsvm._fit.arguments import gather_training
 from jaxsvm._fit.formulations import Formulation
+from jaxsvm._fit.results import Solved
 from jaxsvm._fit.training import Start, Trained, Training
 from jaxsvm._kernels.base import Kernel, as_kernel
 from jaxsvm._kernels.builtin import Precomputed
@@ -35,6 +37,13 @@ class Targets(NamedTuple):
     y: np.ndarray  # numbers; −1 and +1 for two classes; 0 … n_classes − 1 for more
     weight: np.ndarray  # the sample weights times the class weights
     n_classes: int | None = None  # None unless there are more than two
+
+    @classmethod
+    def of_classes(cls, labels: np.ndarray, weight: np.ndarray, count: int) -> "Targets":
+        """From each row's place among that many classes."""
+        if count == 2:
+            return cls(2.0 * labels - 1, weight)
+        return cls(labels.astype(np.float64), weight, count)
 
 
 class Data(NamedTuple):
@@ -61,21 +70,24 @@ class Draft:
     def fit(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Status]:
         """A fitted copy of the estimator, and how its fit ended."""
         svm, data = self.svm, self.check_data(X, y, sample_weight)
-        if not kernels.is_matrix_callable(svm.kernel, data.X):
-            return self._fit(self.kernel(data), data, data.X.shape)
-        matrix = kernels.call_on_matrices(svm.kernel, data.X, data.X)
-        shape = getattr(data.X, "shape", data.targets.y.shape)
-        fitted, status = self._fit(Precomputed(), data._replace(X=matrix), shape)
-        # All of them: such a function may look at its second argument as a whole.
-        fitted._matrix_kernel = svm.kernel, copy.deepcopy(data.X)
-        return fitted, status
+        kernel, devices = self.kernel_unless_matrix(data), svm.devices
+        training = self.training(kernel, data).replace(start=self._start(data))
+        is_whole = training.rows.is_sparse or training.kernel.is_precomputed
+        is_split = len(devices or ()) > 1 and not is_whole
+        sharding = RowSharding.over(devices) if is_split else RowSharding()
+        bar = ProgressBar(type(svm).__name__, unit="step", verbose=svm.verbose)
+        with pool.float64_mode(pool.first_device(devices)), bar:
+            solved = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
+            return self.conclude(kernel, data, solved, solved.finish(), sharding, bar.show_folds)
 
-    def check_data(self, X: Any, y: Any, sample_weight: Any) -> Data:
+    def check_data(
+        self, X: Any, y: Any, sample_weight: Any, checks: dict[str, Any] = ROW_CHECKS
+    ) -> Data:
         if sp.issparse(X) and self.is_precomputed:
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
         scratch = self._copy_with({})
         if not kernels.is_matrix_callable(scratch.kernel, X):
-            X = validate_data(scratch, X, **ROW_CHECKS)
+            X = validate_data(scratch, X, **checks)
         if sp.issparse(X) and X.format == "csr" and not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
@@ -93,9 +105,15 @@ class Draft:
         settings = svm.kernel, svm.gamma, float(svm.coef0), svm.degree
         return kernels.named_kernel(*settings, data.X, data.sample_weight)
 
-    def training(self, kernel: Kernel, data: Data, rows: Rows | None = None) -> Training:
+    def kernel_unless_matrix(self, data: Data) -> Kernel | None:
+        return None if kernels.is_matrix_callable(self.svm.kernel, data.X) else self.kernel(data)
+
+    def training(self, kernel: Kernel | None, data: Data, rows: Rows | None = None) -> Training:
         """What the pipeline takes. `rows` are those of an earlier training on the same X."""
         y, weight, n_classes = data.targets
+        if kernel is None:
+            matrix = kernels.call_on_matrices(self.svm.kernel, data.X, data.X)
+            kernel, data = Precomputed(), data._replace(X=matrix)
         with pool.float64_mode():
             if rows is None:
                 given = gather_training(
@@ -108,25 +126,27 @@ class Draft:
                 widened_on_host(kernel), rows, y, weight, self.formulation, None, n_classes
             )
 
-    def _fit(self, kernel: Kernel, data: Data, shape: tuple[int, ...]) -> tuple[Any, Status]:
-        svm, devices = self.svm, self.svm.devices
-        training = self.training(kernel, data).replace(start=self._start(data))
-        is_split = len(devices or ()) > 1 and not (training.rows.is_sparse or kernel.is_precomputed)
-        sharding = RowSharding.over(devices) if is_split else RowSharding()
-        bar = ProgressBar(type(svm).__name__, unit="step", verbose=svm.verbose)
-        random = None
+    def conclude(
+        self,
+        kernel: Kernel | None,
+        data: Data,
+        solved: Solved,
+        trained: Trained,
+        sharding: RowSharding = RowSharding(),  # noqa: B008
+        show: Callable[[pipeline.Progress], None] = lambda _: None,
+    ) -> tuple[Any, Status]:
+        """The estimator of a solved training, with its probabilities; and how its fits ended."""
+        svm = self.svm
+        if is_failure(status := Status(trained.info.status)):
+            raise ValueError(faults.describe(status, solved.training))
+        shape = getattr(data.X, "shape", data.targets.y.shape)
+        fitted = self._fitted(kernel or Precomputed(), data, shape, trained, solved.rows)
+        if kernel is None:  # all the rows: such a function may look at its second argument whole
+            fitted._matrix_kernel = svm.kernel, copy.deepcopy(data.X)
         if wants_probabilities(svm):
-            random = check_random_state(0 if svm.random_state is None else svm.random_state)
-        with pool.float64_mode(pool.first_device(devices)), bar:
-            solved = pipeline.solve_one(training, self.solver, sharding, bar.show_solver)
-            trained = solved.finish()
-            if is_failure(status := Status(trained.info.status)):
-                raise ValueError(faults.describe(status, training))
-            fitted = self._fitted(kernel, data, shape, trained, solved.rows)
-            if random is not None:
-                settings = self.solver, random, sharding, bar.show_folds
-                sigmoids, ending = calibrate(solved, trained.coef, data.sample_weight, *settings)
-                (fitted.probA_, fitted.probB_), status = sigmoids, max(status, ending)
+            settings = self.solver, random_of(svm), sharding, show
+            sigmoids, ending = calibrate(solved, trained.coef, data.sample_weight, *settings)
+            (fitted.probA_, fitted.probB_), status = sigmoids, max(status, ending)
         fitted.fit_status_ = int(status != Status.CONVERGED)
         return fitted, status
 
@@ -208,6 +228,10 @@ class KnownValues:
 def formulation_of(svm: Any) -> Formulation:
     fields = dataclasses.fields(svm._formulation_type)
     return svm._formulation_type(*(np.float64(getattr(svm, field.name)) for field in fields))
+
+
+def random_of(estimator: Any) -> np.random.RandomState:
+    return check_random_state(0 if estimator.random_state is None else estimator.random_state)
 
 
 def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from jaxsvm._runtime import pool
 from jaxsvm._runtime.pool import Devices
 from jaxsvm._sklearn import grid_fallback
 from jaxsvm._sklearn.drafts import check_weights
-from jaxsvm._sklearn.grid_hosts import Hosts
+from jaxsvm._sklearn.grid_hosts import GridHosts
 from jaxsvm._sklearn.grid_plan import Candidate, make_candidates
 from jaxsvm._sklearn.grid_results import Ledger
 from jaxsvm._sklearn.grid_run import cross_validate, refit
@@ -134,8 +134,8 @@ class GridSearchCV(model_selection.GridSearchCV, HasDevices):
     ) -> Self:
         scoring = Scoring(self.estimator, self.scoring, WEIGHS_SCORES and inputs.weight is not None)
         metric = self._deciding_metric(list(scoring.scorers)) if scoring.has_names else "score"
-        hosts = Hosts(self.devices or next(iter(candidates.values())).svm.devices)
-        share = hosts.share_of(list(candidates.values()))
+        hosts = GridHosts(self.devices or next(iter(candidates.values())).svm.devices)
+        share = hosts.candidates_of(list(candidates.values()))
         devices, done = hosts.local_devices, itertools.count(1)
         n_threads = max(pool.count_threads(self.n_jobs), len(devices))
         with ProgressBar("GridSearchCV", len(share) * len(splits), "fit", self.verbose) as bar:

@@ -1,7 +1,7 @@
 """An estimator's `kernel` parameter: names, `gamma="scale"`, callables and nested parameters."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -58,20 +58,23 @@ def is_precomputed(kernel: Any) -> bool:
 @np.errstate(over="ignore", invalid="ignore")
 def _variance(X: Any, weight: np.ndarray) -> float:
     """The variance of all of X's entries, as if each row were repeated `weight` times."""
-    if not weight.all():
-        X, weight = X[weight > 0], weight[weight > 0]
     n, width = X.shape
-    share = weight / (weight.sum() * width)
-    mean = share @ (X @ np.ones(width))
-    if sp.issparse(X):
-        stored = np.diff(X.indptr)
-        variance = np.repeat(share, stored) @ (X.data - mean) ** 2
-        variance += share @ (width - stored) * mean**2
-    else:
-        variance, step = 0.0, max(1, _CHUNK_ELEMENTS // width)
+    step, total = max(1, _CHUNK_ELEMENTS * n // max(1, X.size)), weight.sum() * width
+
+    def parts() -> Iterator[tuple[Any, np.ndarray]]:
+        """Rows that have weight, with their shares. X may be too large to copy as float64."""
         for start in range(0, n, step):
-            deviation = X[start : start + step] - mean
-            variance += share[start : start + step] @ np.vecdot(deviation, deviation)
+            part, share = X[start : start + step], weight[start : start + step] / total
+            yield (part, share) if share.all() else (part[share > 0], share[share > 0])
+
+    mean, variance = sum(share @ (part @ np.ones(width)) for part, share in parts()), 0.0
+    for part, share in parts():
+        if sp.issparse(part):
+            stored = np.diff(part.indptr)
+            variance += np.repeat(share, stored) @ (part.data - mean) ** 2
+            variance += share @ (width - stored) * mean**2
+        else:
+            variance += share @ np.vecdot(deviation := part - mean, deviation)
     # Equal entries still differ from their mean by its rounding error.
     return 0.0 if variance**0.5 <= 1e-14 * abs(mean) < np.inf else float(variance)
 

@@ -86,6 +86,8 @@ _RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "coef0": (lambda v: _is_number(v) and abs(v) < np.inf, "a finite number"),
     "tol": (lambda v: _is_number(v) and 0 < v < np.inf, "a positive number"),
     "cache_size": (lambda v: v is None or (_is_number(v) and v > 0), "a size in MB, or None"),
+    "cell_size": (lambda v: isinstance(v, Integral) and int(v) >= 2, "a whole number >= 2"),
+    "overlap": (lambda v: _is_number(v) and 0 <= v < np.inf, "a finite number >= 0"),
     "class_weight": (
         lambda v: v is None or isinstance(v, Mapping) or _is_one_of(v, ["balanced"]),
         "'balanced', a dict from class to weight, or None",

@@ -88,9 +88,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         weight = sample_weight * self.class_weight_[labels]
         if not weight.any():
             raise ValueError("class_weight times sample_weight is zero for every row.")
-        if len(self.classes_) == 2:
-            return Targets(2.0 * labels - 1, weight)
-        return Targets(labels.astype(np.float64), weight, len(self.classes_))
+        return Targets.of_classes(labels, weight, len(self.classes_))
 
     def _class_weights(self, labels: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
         """One weight per class, for rows whose `labels` are positions in `classes_`."""
