@@ -50,7 +50,8 @@ def assert_same_attributes(ours, theirs):
 @pytest.mark.parametrize("name", NAMES)
 def test_parameters_and_defaults(name):
     expected = getattr(svm, name)().get_params()
-    expected.pop("probability", None)
+    if name in ("SVC", "NuSVC"):  # scikit-learn 1.9's default is a placeholder for False
+        expected["probability"] = False
     expected.update(cache_size=None, solver="smo", warm_start=False, devices=None)
     assert getattr(js, name)().get_params() == expected
 
