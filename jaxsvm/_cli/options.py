@@ -48,6 +48,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add = command("train", "train a model, like svm-train")
     _add_training(add)
     add("-v", type=_folds, metavar="N", help="cross-validate in N folds, and write no model")
+    summary = "approximate, for large data: one SVM for each cell of at most N rows, such as 4000"
+    add("--cell-size", type=_cell_size, metavar="N", help=summary)
     add("model", nargs="?", metavar="MODEL", help="default: DATA's name with .model added")
 
     add = command("predict", "apply a model, like svm-predict")
@@ -81,6 +83,8 @@ def _mistakes(options: argparse.Namespace) -> Iterator[str]:
         return
     if options.b and options.s > 1:
         yield "-b 1 is for -s 0 and -s 1: regression and one-class models have no probabilities"
+    if vars(options).get("cell_size") and (options.s == 2 or options.t == "precomputed"):
+        yield "--cell-size cannot be used with -s 2 or -t 4"
     fields = {field.name for field in dataclasses.fields(KERNEL_NAMES[options.t])}  # type: ignore[arg-type]
     for flag, is_used, is_valid, wanted in (
         ("c", options.s in (0, 3, 4), options.c > 0, "a number above 0"),
@@ -151,6 +155,7 @@ _not_negative = _number(float, lambda v: 0 <= v < math.inf, "a finite number, 0 
 _finite = _number(float, math.isfinite, "a finite number")
 _cost = _number(float, lambda v: not math.isnan(v), "a number")
 _folds = _number(int, lambda v: v >= 2, "2 or more folds")
+_cell_size = _number(int, lambda v: v >= 2, "2 or more rows")
 _label = _number(int, lambda _: True, "a whole-number label, as in -w1 5")
 
 

@@ -7,11 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.base import is_regressor
 
 from jaxsvm._cli import report
-from jaxsvm._cli.problem import check_not_negative, keep_columns, kernel_values, naming
+from jaxsvm._cli.problem import (
+    check_not_negative,
+    feature_rows,
+    keep_columns,
+    kernel_values,
+    naming,
+)
 from jaxsvm._files.archive import SIGNATURE, Fields
 from jaxsvm._files.atomic import replacing
 from jaxsvm._files.data import move_columns, read_data
@@ -31,7 +36,8 @@ def run(options: argparse.Namespace) -> None:
     report.check_target(options.output, options.data, options.model)
     if needs_non_negative_features(fields["kernel"]) and not maps_rows(fields["kernel"]):
         check_not_negative(rows, options.data)
-    if options.b and fields.get("prob_a") is None:
+    has_probabilities = fields.get("cells", [fields])[0].get("prob_a") is not None
+    if options.b and not has_probabilities:
         raise ValueError(
             f"{options.model}: has no class probabilities. Train with -b 1, and -s 0 or -s 1; "
             "regression and one-class models have none."
@@ -51,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
         file.writelines(map(str.encode, lines))
     if options.q:
         return
-    if fields.get("prob_a") is not None and not options.b:
+    if has_probabilities and not options.b:
         print("The model has probabilities, which -b 1 would write.")
     if actual is None:
         return
@@ -72,7 +78,8 @@ def _with_probabilities(estimator: Any, X: Any, fields: Fields) -> tuple[np.ndar
     """As from svm-predict, the prediction is the likeliest class, and not the vote's winner."""
     labels = listed_labels(fields)
     columns = [estimator.classes_.tolist().index(label) for label in labels]
-    probabilities = estimator.set_params(probability=True).predict_proba(X)[:, columns]
+    getattr(estimator, "estimator", estimator).set_params(probability=True)
+    probabilities = estimator.predict_proba(X)[:, columns]
     labels = labels.astype(float)
     predicted, layout = labels[probabilities.argmax(axis=1)], "%.17g" + " %g" * len(labels) + "\n"
     header = "labels" + "".join(f" {label:.17g}" for label in labels) + "\n"
@@ -114,8 +121,11 @@ def _on_shared_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, Any]:
     As in LIBSVM, a feature that one side lacks is zero there.
     """
     first, width = fields["first_index"], fields["n_features"]
-    vectors = sp.csr_array(fields["support_vectors"])
-    vectors = move_columns(vectors, vectors.indices + first, width + first)
+    own = {
+        name: move_columns(matrix, matrix.indices + first, width + first)
+        for name, matrix in feature_rows(fields).items()
+    }
+    used = np.concatenate([matrix.indices for matrix in own.values()])
     parts = fields["kernel"].walk()
     if any(
         isinstance(part, ANOVA | Mapped) or np.ndim(getattr(part, "gamma", 0)) for part in parts
@@ -129,9 +139,10 @@ def _on_shared_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, Any]:
             rows.data[is_unknown] = 0
             rows.eliminate_zeros()
     else:
-        indices = np.unique(np.concatenate([vectors.indices, rows.indices, [first]]))
-        if (rows.indices == 0).any() and not (vectors.indices == 0).any():
+        indices = np.unique(np.concatenate([used, rows.indices, [first]]))
+        if (rows.indices == 0).any() and not (used == 0).any():
             message = f"{path}: uses the index 0, and the model does not. Do both count alike?"
             warnings.warn(message, stacklevel=1)
-    changes = {"support_vectors": keep_columns(vectors, indices), "n_features": len(indices)}
-    return build_estimator(fields | changes | {"feature_names": None}), keep_columns(rows, indices)
+    changes = {name: keep_columns(matrix, indices) for name, matrix in own.items()}
+    changes |= {"n_features": len(indices), "feature_names": None}
+    return build_estimator(fields | changes), keep_columns(rows, indices)

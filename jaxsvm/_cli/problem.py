@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from sklearn.base import is_classifier
 from sklearn.model_selection import PredefinedSplit
 
+from jaxsvm._files.archive import Fields
 from jaxsvm._files.data import move_columns, read_data
 from jaxsvm._files.estimator import ESTIMATORS
 from jaxsvm._kernels.builtin import KERNEL_NAMES
@@ -86,6 +87,12 @@ def kernel_values(rows: csr_array, indices: np.ndarray) -> np.ndarray:
 def keep_columns(rows: Any, indices: np.ndarray) -> Any:
     """One column for each of the sorted `indices`, which include all that the rows use."""
     return move_columns(rows, np.searchsorted(indices, rows.indices), len(indices))
+
+
+def feature_rows(fields: Fields) -> dict[str, csr_array]:
+    """A model's matrices that have a column for each feature."""
+    names = "support_vectors", "directions"
+    return {name: csr_array(fields[name]) for name in names if fields.get(name) is not None}
 
 
 def check_not_negative(rows: Any, path: str) -> None:

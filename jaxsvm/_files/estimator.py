@@ -8,18 +8,27 @@ from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm._files.archive import Fields, refuse_too_many_classes, require
+from jaxsvm._files.values import encode
+from jaxsvm._fit.cells import Tree
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.builtin import Precomputed
-from jaxsvm._sklearn.base import BaseSVM
+from jaxsvm._sklearn.local import LocalSVM
 from jaxsvm._sklearn.parameters import check_parameters
 from jaxsvm._sklearn.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 
 # In the order of LIBSVM's -s.
 ESTIMATORS = {kind.__name__: kind for kind in (SVC, NuSVC, OneClassSVM, SVR, NuSVR)}
+# What each cell of a LocalSVM has of its own, besides its classes and its run of support vectors.
+_OF_CELL = (
+    "n_rows", "class_weight", "support", "n_support", "dual_coef", "intercept", "prob_a", "prob_b",
+    "n_iter", "converged",
+)  # fmt: skip
 
 
 def estimator_fields(estimator: Any) -> Fields:
     kind = type(estimator).__name__
+    if type(estimator) is LocalSVM:
+        return _local_fields(estimator)
     if ESTIMATORS.get(kind) is not type(estimator):
         raise ValueError(_refusal(estimator))
     check_is_fitted(estimator)
@@ -54,6 +63,66 @@ def estimator_fields(estimator: Any) -> Fields:
     }
 
 
+def _local_fields(model: LocalSVM) -> Fields:
+    check_is_fitted(model)
+    check_parameters(model)
+    cells = list(map(estimator_fields, model.estimators_))
+    fields = {name: value for name, value in cells[0].items() if name not in _OF_CELL}
+    encode(fields["parameters"]["kernel"], "kernel", {})  # a matrix callable leaves no vectors
+    vectors, seed = [cell["support_vectors"] for cell in cells], model.random_state
+    return fields | {
+        "feature_names": getattr(model, "feature_names_in_", None),
+        "classes": getattr(model, "classes_", None),
+        "support_vectors": sp.vstack(vectors, "csr")
+        if sp.issparse(vectors[0])
+        else np.vstack(vectors),
+        "local_parameters": {
+            "cell_size": model.cell_size,
+            "overlap": model.overlap,
+            "random_state": seed if isinstance(seed, int | np.integer) else None,
+        },
+        **model._tree._asdict(),
+        "cells": [
+            {name: cell[name] for name in _OF_CELL}
+            | {"classes": model._places(svm) if is_classifier(svm) else None}
+            for svm, cell in zip(model.estimators_, cells, strict=True)
+        ],
+    }
+
+
+def _build_local(fields: Fields) -> LocalSVM:
+    svm = ESTIMATORS[fields["estimator"]](**fields["parameters"])
+    model: Any = LocalSVM(svm, **fields["local_parameters"])
+    tree, cells = Tree(*(fields[name] for name in Tree._fields)), fields["cells"]
+    n_nodes, children = len(cells) - 1, tree.children
+    require(tree.directions.shape == (n_nodes, fields["n_features"]), "directions")
+    require(tree.thresholds.shape == (n_nodes,), "thresholds")
+    # Each cell and later node is one node's child, so every query reaches a cell.
+    expected = [*range(-len(cells), 0), *range(1, n_nodes)] if n_nodes else []
+    require(children.shape == (n_nodes, 2) and sorted(children.flat) == expected, "children")
+    require(children.dtype.kind == "i", "children")
+    require(np.all((children < 0) | (children > np.arange(n_nodes)[:, None])), "children")
+    shared = {name: value for name, value in fields.items() if name != "cells"}
+    model.estimators_, model._tree, end = [], tree, 0
+    for cell in cells:
+        start, end = end, end + len(cell["support"])
+        own = {"support_vectors": fields["support_vectors"][start:end], "feature_names": None}
+        if is_classifier(svm):
+            own["classes"] = fields["classes"][cell["classes"]]
+        model.estimators_.append(build_estimator(shared | cell | own))
+    require(end == fields["support_vectors"].shape[0], "support_vectors")
+    _set_names(model, fields)
+    return model
+
+
+def _set_names(estimator: Any, fields: Fields) -> None:
+    estimator.n_features_in_ = fields["n_features"]
+    if fields["feature_names"] is not None:
+        estimator.feature_names_in_ = fields["feature_names"]
+    if is_classifier(estimator):
+        estimator.classes_ = fields["classes"]
+
+
 def _refusal(thing: Any) -> str:
     kind = type(thing).__name__
     if kind.endswith("SearchCV"):
@@ -63,11 +132,13 @@ def _refusal(thing: Any) -> str:
             "A Pipeline is not saved whole, since its other steps are not jaxsvm's. Save its last "
             "step, pipeline[-1], and keep the others with scikit-learn's tools."
         )
-    origin = type(thing).__module__.partition(".")[0]
-    return f"Expected one of jaxsvm's {', '.join(ESTIMATORS)}, fitted; got {origin}'s {kind}."
+    origin, names = type(thing).__module__.partition(".")[0], ", ".join([*ESTIMATORS, "LocalSVM"])
+    return f"Expected one of jaxsvm's {names}, fitted; got {origin}'s {kind}."
 
 
-def build_estimator(fields: Fields) -> BaseSVM:
+def build_estimator(fields: Fields) -> Any:
+    if "cells" in fields:
+        return _build_local(fields)
     estimator: Any = ESTIMATORS[fields["estimator"]](**fields["parameters"])
     kernel, vectors, support = fields["kernel"], fields["support_vectors"], fields["support"]
     counts, shape = fields["n_support"], (fields["n_rows"], fields["n_features"])
@@ -85,11 +156,9 @@ def build_estimator(fields: Fields) -> BaseSVM:
     else:
         require(vectors.shape == (len(support), shape[1]), "support_vectors")
 
-    estimator.n_features_in_ = shape[1]
-    if fields["feature_names"] is not None:
-        estimator.feature_names_in_ = fields["feature_names"]
+    _set_names(estimator, fields)
     if is_classifier(estimator):
-        estimator.classes_, estimator.class_weight_ = fields["classes"], fields["class_weight"]
+        estimator.class_weight_ = fields["class_weight"]
     estimator._set_fitted(
         kernel, vectors, fields["dual_coef"], fields["intercept"], counts, support, shape,
         fields["n_iter"],

@@ -37,7 +37,9 @@ def save_libsvm(estimator: Any, path: AnyPath, *, zero_based: bool = False) -> N
 
         jaxsvm.save_libsvm(jaxsvm.SVC().fit(X, y), "heart.model")
     """
-    write_libsvm(estimator_fields(estimator) | {"first_index": int(not zero_based)}, path)
+    if "cells" in (fields := estimator_fields(estimator)):
+        raise ValueError("A LIBSVM file holds one SVM, and a LocalSVM has many. Use jaxsvm.save.")
+    write_libsvm(fields | {"first_index": int(not zero_based)}, path)
 
 
 def load_libsvm(path: AnyPath, n_features: int | None = None, *, zero_based: bool = False) -> Any:
