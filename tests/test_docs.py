@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import jaxsvm as js
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [
@@ -50,3 +52,9 @@ def test_links_lead_to_files():
         prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
         for target in re.findall(r"\]\((?!\w+:)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_one_page_lists_each_public_name_once():
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    public = [*js.__all__, *(f"plot.{name}" for name in js.plot.__all__)]
+    assert sorted(re.findall("`(.*?)`", " ".join(first_cells))) == sorted(public)
