@@ -45,7 +45,7 @@ _DEFAULT_OPTIMIZER = optax.flatten(optax.adam(0.5, b1=0.5, b2=0.9))
 _LOOSER = 10  # than the estimator's tol, for the folds: they only steer the search
 _FEW_ROWS = 1000  # with more, three folds steer as well as five, in half the time
 _MOST_STEPS = 100
-_STALL_STEPS, _STALL_GAIN = 3, 0.02  # a search ends when so many steps gain less of the loss
+_STALL_STEPS, _STALL_GAIN = 3, 0.003
 _FOLD_MEGABYTES = 100  # of the budget, for each fold that runs at a time
 
 
@@ -69,8 +69,8 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
     cv : int, splitter or iterable of (train, test), default=None
         None is five folds, or three above 1,000 rows; stratified for a classifier.
     steps : int, default=None
-        How many points to evaluate, the start included. None goes on until three steps together
-        gain less than 2%, and for 100 at most.
+        How many points to evaluate, the start included. None goes on until the last three gain less
+        of the loss than 0.3% for each step so far, and for 100 at most.
     optimizer : optax optimiser, default=None
         None is `optax.adam(0.5, b1=0.5, b2=0.9)`.
     pull : float, default=4.0
@@ -276,8 +276,9 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
 
 
 def _has_stalled(aims: list[float]) -> bool:
-    earlier = aims[:-_STALL_STEPS]
-    return bool(earlier) and min(earlier) - min(aims) <= _STALL_GAIN * abs(min(earlier))
+    """The longer a search has run, the more its last few steps must gain."""
+    earlier, share = aims[:-_STALL_STEPS], _STALL_GAIN * len(aims)
+    return bool(earlier) and min(earlier) - min(aims) <= share * abs(min(earlier))
 
 
 def _check_estimator(svm: Any, is_weighted: bool) -> None:
