@@ -31,6 +31,7 @@ from jaxsvm._runtime.members import any_member
 
 _EPSILON = 2.0**-22  # twice float32's, for the sum's own rounding
 _FEW_ROWS = 512
+_NARROW, _CACHED_TILE = 16, (512, 512)
 _TINY = 1e-15  # its square covers what float32 flushes to zero
 _FEWEST_ROUGH_ENTRIES = 2**20
 
@@ -159,6 +160,10 @@ class Expansion:
     ) -> Array:
         if self.sizes is None:
             height, width = tiles.tile_shape(n_queries, len(self.coef), n_needed is not None)
+            # A derivative makes several passes over a tile, so it gains from one that stays in the
+            # cache. Wide rows gain more from a tall one.
+            if current_device().is_cpu and height > 1024 and self.rows.shape[1] <= _NARROW:
+                height, width = _CACHED_TILE
         else:
             height, width = current_device().tile_rows // 2, self._width
         rows, columns = Tiling(height, n_needed, lists[0]), Tiling(width, self.count, lists[1])

@@ -206,6 +206,8 @@ class Squashed(Mapped):
         vars(self)["kernel"] = as_kernel(self.kernel)
         super().__post_init__()
         _check_divisor(self.scale, "scale")
+        if isinstance(self.centre, str):
+            raise ValueError(f"centre must be a number or None; got {self.centre!r}.")
 
     def features(self, values: Array) -> Array:
         if self.centre is not None:

@@ -177,9 +177,11 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
                 "A fit on sparse rows has no derivative, and X would not fit in cache_size as an "
                 "array. Raise cache_size, select features first, or use GridSearchCV."
             )
-        rows, median = as_array(data.X), {"weights": data.sample_weight, "method": "inverted_cdf"}
-        names = kernels.unset_centres(draft.kernel(data))
-        centres = {name: np.quantile(rows, 0.5, axis=0, **median) for name in names}
+        rows, weight = as_array(data.X), data.sample_weight
+        centres = {
+            name: np.quantile(rows, 0.5, axis=0, weights=weight, method="inverted_cdf")
+            for name in kernels.unset_centres(draft.kernel(data))
+        }
         svm.set_params(**centres)
         kernel, formulation = draft.kernel(data), draft.formulation
         frozen = [self.frozen] if isinstance(self.frozen, str) else list(self.frozen)
@@ -198,10 +200,8 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         solver = solver.replace(tol=solver.tol * _LOOSER)
         folds = tuning.make_folds(rows, training.y, training.weight, splits)
         # A weight of two counts as two rows, but weights that are fractions of one do not.
-        pull = self.pull / max(data.sample_weight.sum(), np.count_nonzero(data.sample_weight))
-        objective = _Objective(
-            constrain, free, np.float64(pull), training, folds, solver, self.loss
-        )  # type: ignore[arg-type]
+        pull = self.pull / max(weight.sum(), np.count_nonzero(weight))
+        objective = _Objective(constrain, free, pull, training, folds, solver, self.loss)  # type: ignore[arg-type]
         return objective, free, centres
 
     def _descend(
@@ -328,6 +328,8 @@ class _Objective(Record):
         loss, slopes, starts = held_out.loss_and_slopes(
             training, self.solver, self.folds, self.loss, list(values), starts, n_threads, devices
         )
+        # Without a support vector, nothing gives the kernel's slopes their shapes.
+        slopes = {name: np.broadcast_to(slopes[name], np.shape(x)) for name, x in values.items()}
         if broken := [name for name, slope in slopes.items() if not np.isfinite(slope).all()]:
             raise ValueError(
                 f"The gradient by {', '.join(broken)} is not finite for the kernel "

@@ -307,3 +307,9 @@ def test_many_rows_get_three_folds_and_a_small_support_needs_no_square_matrix():
     finally:
         tracemalloc.stop()
     assert search.n_splits_ == 3 and peak < 8 * len(rows) ** 2 / 2
+
+
+def test_a_constant_target_has_no_support_vector_and_stops_at_once():
+    search = js.GradientSearchCV(js.SVR(gamma=GAMMA)).fit(X, np.full(60, 2.0))
+    assert len(search.history_["loss"]) == 4
+    np.testing.assert_allclose(search.predict(X), 2)
