@@ -87,7 +87,7 @@ def _plane(
     X: Any, rows: np.ndarray, share: float, random: np.random.RandomState
 ) -> tuple[np.ndarray, float, np.ndarray] | None:
     """A direction, a threshold with about `share` of the rows below it, and their heights above."""
-    best, most = None, 0
+    best, most = None, 0.0
     for direction in _directions(X, rows, random):
         heights, rank = _project(X, rows, direction), round(share * len(rows))
         value = np.partition(heights, rank)[rank]

@@ -29,7 +29,7 @@ class Hosts:
         if self.is_alone:
             return list(items)
         owner = np.sort(self._owners)[np.arange(len(items)) * len(self._owners) // len(items)]
-        return [items[i] for i in np.flatnonzero(owner == jax.process_index())]
+        return [items[i] for i in np.flatnonzero(owner == jax.process_index()).tolist()]
 
     def agree(self, value: object) -> bool:
         """Whether every host has an equal value."""

@@ -122,8 +122,8 @@ class LocalSVM(MetaEstimatorMixin, BaseEstimator):
         if not isinstance(self.estimator, BaseClassifier | BaseRegressor):
             raise ValueError(
                 "The 'estimator' parameter of LocalSVM must be jaxsvm's SVC, NuSVC, SVR or NuSVR. "
-                f"Got {self.estimator!r} from {type(self.estimator).__module__} instead. Put any "
-                "other steps before the LocalSVM, in a Pipeline."
+                f"Got {self.estimator!r}, a {type(self.estimator)}, instead. Put any other steps "
+                "before the LocalSVM, in a Pipeline."
             )
         check_parameters(self.estimator)
         if kernels.is_precomputed(self.estimator.kernel):
@@ -240,7 +240,7 @@ def _fit_cells(draft: Draft, data: Data, rows: list[np.ndarray], hosts: Hosts) -
     if isinstance(random := getattr(draft.svm, "random_state", None), np.random.RandomState):
         draft.svm.random_state = random.randint(2**31)  # or the threads would race to draw from it
     share, cells = hosts.share_of(range(len(rows))), Cells(draft, data, rows)
-    if not hosts.agree(functools.reduce(lambda crc, part: zlib.crc32(part, crc), rows, 0)):
+    if not hosts.agree([zlib.crc32(part.tobytes()) for part in rows]):
         raise ValueError("The hosts split the rows differently. Give all the same data and seed.")
 
     def fit_share() -> list[Fitted]:

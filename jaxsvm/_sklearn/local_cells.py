@@ -123,7 +123,7 @@ class Cells:
         heaviest = np.bincount(cell.targets.y.clip(0).astype(int), cell.targets.weight).argmax()
         own = {k: cell.attributes[k][[heaviest]] for k in ("classes_", "class_weight_")}
         svm = self._draft.stand_in(cell._replace(attributes=cell.attributes | own))
-        arrays = cell.X[:0], np.empty((1, 0)), [0.0], [0], [], cell.X.shape
+        arrays: Any = cell.X[:0], np.empty((1, 0)), [0.0], [0], [], cell.X.shape
         svm._set_fitted(self._kernel or Precomputed(), *arrays)
         if wants_probabilities(svm):
             svm.probA_ = svm.probB_ = [0.0]
