@@ -34,7 +34,8 @@ class ProgressBar:
         if self._verbose:
             return True
         is_late = time.monotonic() - self._start >= _DELAY
-        return is_late and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
+        is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        return is_late and (is_notebook or bool(sys.stderr and sys.stderr.isatty()))
 
     def show(self, done: int, note: str = "") -> None:
         """Report how many units are done in all."""
