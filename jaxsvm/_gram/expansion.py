@@ -37,10 +37,10 @@ _FEWEST_ROUGH_ENTRIES = 2**20
 
 
 def _times(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
+    if coef.ndim == 1:
+        return kernel.block_times(left, right, coef)
     values = kernel.block(left, right)
-    coef = coef.astype(values.dtype)
-    # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
-    return (matmul(values, coef) if coef.ndim > 1 else jnp.sum(values * coef, 1)).astype(float)
+    return matmul(values, coef.astype(values.dtype)).astype(float)
 
 
 class Expansion:

@@ -17,7 +17,7 @@ from jaxsvm._runtime.record import Record, describe, is_traced
 
 _FAST_FORMS = (
     "prepare", "block", "direct_block", "may_cancel", "is_factored", "rounding", "entry_cost",
-    "is_matrix_product", "runs_in_numpy", "is_positive_semidefinite",
+    "is_matrix_product", "runs_in_numpy", "is_positive_semidefinite", "block_times",
 )  # fmt: skip
 _FORMULA = {"__call__", "term", "link", "shifted", "feature_weights", "combine", "parts"}
 
@@ -79,6 +79,11 @@ class Kernel(Record):
     def block(self, left: Prepared, right: Prepared) -> Array:
         """K between two sets of prepared rows, in the form that is fastest."""
         return left.pairwise(right, self)
+
+    def block_times(self, left: Prepared, right: Prepared, coef: Array) -> Array:
+        """`block` times a vector, for traced dense rows in float64."""
+        # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
+        return jnp.sum(self.block(left, right) * coef, 1)
 
     def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
         """Whether `block` would subtract numbers so large that float64 loses the result."""

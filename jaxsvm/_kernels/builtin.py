@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm._kernels.base import Kernel, power, scalar_like, whole_degree
+from jaxsvm._kernels.rbf_sums import rbf_sums
 from jaxsvm._kernels.rows import Prepared, Rows
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 from jaxsvm._runtime.pool import usual_promotion
@@ -202,6 +203,10 @@ class RBF(Decaying):
         exponent -= x_norms[:, None]  # in place on the host
         exponent -= z_norms
         return np.exp(exponent, out=exponent) if on_host(exponent) else jnp.exp(exponent)
+
+    def block_times(self, left: Prepared, right: Prepared, coef: Array) -> Array:
+        (x, x_norms), (z, z_norms) = left, right
+        return rbf_sums(x.entries, z.entries * self._weights(z, 2)[None], x_norms, z_norms, coef)
 
     def may_cancel(self, left: Prepared, right: Prepared) -> Scalar:
         return both_reach(left[1], right[1], left[0].largest_expanded_norm)

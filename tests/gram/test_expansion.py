@@ -43,6 +43,27 @@ def test_values_and_gradients_of_groups_over_several_tiles(x64):
     np.testing.assert_allclose(on_host, results(dense)[0], rtol=1e-9, atol=1e-10)
 
 
+def test_two_derivatives_of_rbf_sums(x64):
+    random = np.random.default_rng(2)
+    shapes = [(3,), (11, 3), (7, 3), (7,)]
+    point, direction = ([random.random(shape) for shape in shapes] for _ in range(2))
+
+    def tiled(gamma, queries, rows, coef):
+        kernel = js.RBF(gamma)
+        sides = (kernel.prepare(DenseRows(x), None, "float64") for x in (queries, rows))
+        return kernel.block_times(*sides, coef)
+
+    def dense(gamma, queries, rows, coef):
+        return jnp.exp(-((queries[:, None] - rows) ** 2) @ gamma) @ coef
+
+    def results(function):
+        slopes = jax.grad(lambda point: jnp.sum(function(*point) ** 2))
+        return jax.tree.leaves(jax.jit(lambda p, d: jax.jvp(slopes, [p], [d]))(point, direction))
+
+    for actual, expected in zip(results(tiled), results(dense), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-10 * abs(expected).max())
+
+
 def values_for_labels(kernel, queries, rows, weights, offset):
     predictor = Predictor(kernel, DenseRows(rows), weights, offset)
     return predictor.values_for_labels(DenseRows(queries))
