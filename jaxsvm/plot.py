@@ -144,7 +144,7 @@ class _View:
     def features(self, points: np.ndarray) -> Any:
         rows: Any = points
         if self.takes_table:
-            rows = self.table(dict(zip(self.columns, points.T, strict=True)))
+            rows = self.table(dict(zip(self.columns, points.T.tolist(), strict=True)))
         for step in self.steps:
             rows = step.transform(rows)
         return rows
@@ -348,13 +348,15 @@ def feature_relevances(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
     '1'
     """
     view, random = _View(model, X), np.random.default_rng(0)
-    X = X.tocsr() if hasattr(X, "tocsr") else _dense(X)
+    # A pipeline may encode columns of text.
+    X = X.tocsr() if hasattr(X, "tocsr") else np.asarray(X, None if view.steps else float)
     if X.ndim != 2 or X.shape[0] < 2:
         raise ValueError(f"X must be a table of at least two rows, not shape {X.shape}.")
-    points = _dense(X[random.permutation(X.shape[0])[:_MOST_SHUFFLED_ROWS]])
+    points = X[random.permutation(X.shape[0])[:_MOST_SHUFFLED_ROWS]]
+    points = _dense(points) if hasattr(points, "toarray") else points
     values = view.predict if view.is_regressor else view.leads
     unchanged, changes = values(points), np.zeros(points.shape[1])
-    for column in np.flatnonzero(np.ptp(points, axis=0)):
+    for column in np.flatnonzero([len(set(own.tolist())) > 1 for own in points.T]):
         shuffled = points.copy()
         shuffled[:, column] = np.roll(points[:, column], 1)
         changes[column] = np.sqrt(np.mean((values(shuffled) - unchanged) ** 2))

@@ -9,10 +9,12 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_blobs
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import jaxsvm as js
 from jaxsvm import plot
@@ -155,3 +157,13 @@ def test_feature_relevances_show_the_top_of_a_wide_sparse_table(ax):
     plot.feature_relevances(js.fit_multiclass(js.RBF(), rows, THREE), rows, ax=ax)
     assert len(ax.patches) == 20
     assert {label.get_text() for label in ax.get_yticklabels()[:2]} == {"30", "31"}
+
+
+def test_feature_relevances_of_text_and_missing_values_behind_a_pipeline(ax):
+    numbers = np.where(np.arange(45) % 9, X[:, 0], np.nan)
+    frame = pd.DataFrame({"fixed": 3, "number": numbers, "word": np.array(["a", "b", "c"])[THREE]})
+    encoder = make_column_transformer((OneHotEncoder(), ["word"]), remainder=SimpleImputer())
+    model = make_pipeline(encoder, js.SVR(kernel="linear", C=100, epsilon=0.001))
+    plot.feature_relevances(model.fit(frame, 5 * SIGNS + X[:, 0] / 2), frame, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["word", "number", "fixed"]
+    assert ax.patches[1].get_width() > ax.patches[2].get_width() == 0
