@@ -43,6 +43,7 @@ Free = dict[str, Array]
 # A short memory suits a short search, and one flat vector is the least to compile.
 _DEFAULT_OPTIMIZER = optax.flatten(optax.adam(0.5, b1=0.5, b2=0.9))
 _LOOSER = 10  # than the estimator's tol, for the folds: they only steer the search
+_LOOSEST = 0.1  # near a tol of 2, a fit ends before its first step
 _FEW_ROWS = 1000  # with more, three folds steer as well as five, in half the time
 _MOST_STEPS = 100
 _STALL_STEPS, _STALL_GAIN = 3, 0.003
@@ -134,6 +135,13 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         params = {name: value if value.ndim else value.item() for name, value in best.items()}
         with pool.on_device(pool.first_device(devices)):
             refitted = clone(svm).set_params(**params).fit(X, y, sample_weight)
+        if not len(refitted.support_) and np.ptp(objective.training.y) > 0:
+            warnings.warn(
+                "Every target lies within epsilon of one value, so the model is that constant and "
+                "has no gradient to follow. Standardise y, or start from a smaller epsilon.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         fitted = {
             "best_estimator_": refitted,
             "best_params_": params | centres,
@@ -197,7 +205,13 @@ class GradientSearchCV(MetaEstimatorMixin, HasDevices):
         if kernel.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed X must be square, not shape {rows.shape}.")
         training = draft.training(kernel, data._replace(X=rows))
-        solver = solver.replace(tol=solver.tol * _LOOSER)
+        for number, (train, _) in enumerate(splits if is_classifier(svm) else ()):
+            if len(np.unique(training.y[train][training.weight[train] > 0])) == 1:
+                raise ValueError(
+                    f"The training rows of split {number} have only one class of positive weight. "
+                    "Each class needs rows in at least two folds: add rows, or choose another cv."
+                )
+        solver = solver.replace(tol=max(solver.tol, min(solver.tol * _LOOSER, _LOOSEST)))
         folds = tuning.make_folds(rows, training.y, training.weight, splits)
         # A weight of two counts as two rows, but weights that are fractions of one do not.
         pull = self.pull / max(weight.sum(), np.count_nonzero(weight))

@@ -313,3 +313,18 @@ def test_a_constant_target_has_no_support_vector_and_stops_at_once():
     search = js.GradientSearchCV(js.SVR(gamma=GAMMA)).fit(X, np.full(60, 2.0))
     assert len(search.history_["loss"]) == 4
     np.testing.assert_allclose(search.predict(X), 2)
+
+
+def test_targets_inside_the_tube_get_a_warning_with_the_remedy():
+    with pytest.warns(ConvergenceWarning, match="Standardise y"):
+        search_of(js.SVR(gamma=GAMMA)).fit(X, TARGETS[:60] / 100)
+
+
+def test_a_loose_tol_still_leaves_the_folds_something_to_solve():
+    losses = search_of(js.SVC(gamma=GAMMA, tol=0.5)).fit(X, y).history_["loss"]
+    assert losses.min() < 0.9 * losses[0]
+
+
+def test_a_split_of_one_class_is_named():
+    with pytest.raises(ValueError, match="split 0 have only one class"):
+        search_of(cv=KFold(3)).fit(X, np.arange(60) < 5)
