@@ -19,6 +19,8 @@ from jaxsvm._sklearn import grid_results
 Parameters = dict[str, Any]
 
 _ENDINGS = {status.message: status for status in (Status.MAX_ITER, Status.PRECISION_LIMIT)}
+# A LocalSVM first says how many cells it means.
+_ENDING = re.compile(f".*({'|'.join(map(re.escape, _ENDINGS))})$")
 
 
 class _Watched(Parameters):
@@ -37,7 +39,7 @@ class _Watched(Parameters):
         if not (isinstance(noter, _Noter) and noter.folder == self.note.parent):
             noter = warnings.showwarning = _Noter(self.note.parent, noter)
         noter.notes[threading.get_ident()] = self.note
-        warnings.filterwarnings("always", "|".join(map(re.escape, _ENDINGS)), ConvergenceWarning)
+        warnings.filterwarnings("always", _ENDING.pattern, ConvergenceWarning)
         return clone(dict(self), safe=False)
 
 
@@ -53,9 +55,9 @@ class _Noter:
 
     def __call__(self, message: Warning | str, *details: object, **named: object) -> None:
         note = self.notes.get(threading.get_ident())
-        if str(message) in _ENDINGS and note and self.folder.exists():
+        if (ending := _ENDING.match(str(message))) and note and self.folder.exists():
             with note.open("a") as file:
-                print(_ENDINGS[str(message)].name, file=file)
+                print(_ENDINGS[ending[1]].name, file=file)
         else:
             self.show(message, *details, **named)
 
