@@ -107,9 +107,11 @@ def _directions(X: Any, rows: np.ndarray, random: np.random.RandomState) -> Iter
     chosen = rows if len(rows) <= _SAMPLE else rows[random.randint(len(rows), size=_SAMPLE)]
     sample = X[chosen].astype(np.float64)
     sample = sample / (abs(sample).max() or 1)
+    # The rounding of a large constant column, such as a timestamp, would drown the others.
+    varies = np.ravel(abs(sample[1:] - sample[:-1]).sum(axis=0)) > 0
     scores = random.normal(size=len(chosen))
     for _ in range(_POWER_STEPS):  # centring the scores centres the rows, which may be sparse
-        direction = sample.T @ (scores - scores.mean())
+        direction = varies * (sample.T @ (scores - scores.mean()))
         direction /= np.linalg.norm(direction) or 1
         scores = sample @ direction
     yield direction

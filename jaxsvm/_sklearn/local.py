@@ -102,7 +102,7 @@ class LocalSVM(MetaEstimatorMixin, BaseEstimator):
         with pool.float64_mode(pool.first_device(svm.devices)), pool.one_blas_thread:
             draft.solver.compile_ahead()
             used = np.flatnonzero(data.targets.weight)
-            tree, rows = grow(data.X, used, self.cell_size, self.overlap, random_of(self))
+            tree, rows = grow(data.X, used, int(self.cell_size), self.overlap, random_of(self))
         if len(rows) == 1:
             fits = [Fitted(0, *draft.fit(data.X, y, sample_weight))]
         else:

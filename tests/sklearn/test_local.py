@@ -127,6 +127,13 @@ def test_repeated_rows_stay_together_beside_constant_columns():
     assert model.predict([[0]]) == 0
 
 
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+def test_a_huge_constant_column_leaves_the_cells_as_they_are(form):
+    model = js.LocalSVM(js.SVC(gamma=0.5), np.uint8(100))
+    stamped = form(np.c_[X, np.full(len(X), 1.7e18)])
+    assert (model.fit(stamped, SIGNS).apply(stamped) == model.fit(X, SIGNS).apply(X)).all()
+
+
 def test_rows_of_no_weight_are_left_out_and_balance_goes_by_all_rows():
     model, kept = js.LocalSVM(js.SVC(class_weight="balanced"), 100), WEIGHT > 1
     weighted, fewer = clone(model).fit(X, BANDS, kept), clone(model).fit(X[kept], BANDS[kept])
@@ -201,6 +208,13 @@ def test_cells_that_stop_early_give_one_warning():
     with pytest.warns(ConvergenceWarning, match="In 4 of 4 cells") as caught:
         js.LocalSVM(js.SVC(max_iter=2), 100).fit(X, SIGNS)
     assert len(caught) == 1
+
+
+def test_a_search_ranks_unconverged_cells_last():
+    search = js.GridSearchCV(js.LocalSVM(js.SVC(), 100), {"estimator__max_iter": [2, -1]}, cv=2)
+    with pytest.warns(ConvergenceWarning):
+        search.fit(X, SIGNS)
+    assert list(search.cv_results_["status"]) == ["max_iter", "converged"]
 
 
 @pytest.mark.parametrize(
