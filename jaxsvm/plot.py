@@ -20,6 +20,7 @@ from jaxsvm._fit.model import Model
 from jaxsvm._fit.multiclass import class_pairs
 from jaxsvm._fit.shared_rows import unwrapped
 from jaxsvm._runtime.float64 import to_numpy
+from jaxsvm._sklearn.local import LocalSVM
 
 try:
     import matplotlib.pyplot as plt
@@ -128,6 +129,8 @@ class _View:
         self.is_regressor = model.formulation.is_regressor if self.is_pure else is_regressor(model)
         if self.is_regressor and needs_boundary:
             raise ValueError("A regressor has no decision boundary. Plot its predictions instead.")
+        if isinstance(model, LocalSVM) and needs_boundary:
+            raise ValueError("A LocalSVM has a boundary for each cell. Draw one of estimators_.")
         if self.is_pure:
             if model.batch_shape:
                 raise ValueError("The model is a batch. Draw one member, such as models[0].")

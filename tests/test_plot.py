@@ -79,6 +79,8 @@ def test_what_has_no_picture_is_refused(ax):
         plot.decision_boundary(js.SVC(), np.ones((4, 3)), ax=ax)
     with pytest.raises(ValueError, match="regressor"):
         plot.decision_boundary(js.SVR(), X, ax=ax)
+    with pytest.raises(ValueError, match="for each cell"):
+        plot.decision_boundary(js.LocalSVM(js.SVC()), X, ax=ax)
     with pytest.raises(ValueError, match="not fitted"):
         plot.decision_boundary(js.SVC(), X, ax=ax)
     with pytest.raises(ValueError, match="Pass a fitted search"):
