@@ -63,7 +63,8 @@ def _callbacks_of(estimator: Any) -> list[Any]:
 def _is_plain_model(model: Any, inputs: Inputs) -> bool:
     steps = []
     if type(model) is Pipeline and model.steps:
-        if model.memory is not None or model.transform_input is not None:
+        usual_inputs = None, Pipeline([]).transform_input  # the default depends on the release
+        if model.memory is not None or model.transform_input not in usual_inputs:
             return False
         if any(map(_callbacks_of, [model, *model.get_params().values()])):
             return False

@@ -17,9 +17,6 @@ from grid_cases import (
     assert_same_scores,
     weighs_scores,
 )
-from imblearn.over_sampling import SMOTE
-from imblearn.pipeline import make_pipeline as make_sampling_pipeline
-from imblearn.under_sampling import RandomUnderSampler
 from joblib.externals.loky import get_reusable_executor
 from sklearn import config_context, model_selection, svm
 from sklearn.base import BaseEstimator, clone
@@ -65,17 +62,15 @@ class Stateless(BaseEstimator):
         return X**2
 
 
-class Recorder:
-    def __init__(self):
-        self.tasks = []
+def recorder():
+    class Recorder(pytest.importorskip("sklearn.callback").FitCallback):
+        def __init__(self):
+            self.tasks = []
 
-    def on_fit_task_begin(self, estimator, context):
-        self.tasks.append(context.task_name)
+        def on_fit_task_begin(self, estimator, context):
+            self.tasks.append(context.task_name)
 
-    def setup(self, estimator, context):
-        pass
-
-    teardown = on_fit_task_end = setup
+    return Recorder()
 
 
 @pytest.fixture
@@ -110,7 +105,6 @@ MODELS = {
     "own pipeline": (False, Blinkered([("svc", SVC)]), STEP_C, LABELS),
     "nested pipeline": (False, make_pipeline(SCALED), {"pipeline__svc__C": [1, 9]}, LABELS),
     "swapped step": (False, SCALED, {"svc": [SVC, Cautious(), LogisticRegression()]}, LABELS),
-    "sampler": (False, make_sampling_pipeline(SMOTE(random_state=0), SVC), STEP_C, LABELS),
     "calibrated": (False, CalibratedClassifierCV(SVC, cv=2), INNER_C, LABELS),
     "one versus rest": (False, OneVsRestClassifier(SVC), INNER_C, CLASSES),
     "outputs": (False, MultiOutputRegressor(SVR), INNER_C, np.c_[TARGET, TARGET**2]),
@@ -142,11 +136,25 @@ def test_any_estimator_gets_scikit_learns_scores(seed, name, shared):
     assert set(ours.cv_results_["status"]) == {"converged"}
 
 
-def test_a_sampler_that_only_reorders_the_rows():
+@pytest.fixture
+def imblearn():
+    """It lags behind scikit-learn's releases, so CI also runs these tests at the oldest one."""
+    return pytest.importorskip("imblearn", exc_type=ImportError)
+
+
+def test_a_sampler_that_adds_rows(imblearn, shared):
+    sampler = imblearn.over_sampling.SMOTE(random_state=0)
+    ours, theirs = compare(imblearn.pipeline.make_pipeline(sampler, SVC), STEP_C)
+    assert not shared and ours.best_index_ == theirs.best_index_
+    assert set(ours.cv_results_["status"]) == {"converged"}
+
+
+def test_a_sampler_that_only_reorders_the_rows(imblearn):
     rows, y = load_breast_cancer(return_X_y=True)
     chosen = np.concatenate([np.flatnonzero(y == label)[:150] for label in (0, 1)])
     chosen = np.random.default_rng(0).permutation(chosen)
-    model = make_sampling_pipeline(RandomUnderSampler(random_state=0), StandardScaler(), js.SVC())
+    sampler = imblearn.under_sampling.RandomUnderSampler(random_state=0)
+    model = imblearn.pipeline.make_pipeline(sampler, StandardScaler(), js.SVC())
     ours, _ = compare(model, {"svc__C": [0.1, 10]}, y[chosen], rows[chosen])
     assert ours.cv_results_["mean_test_score"].min() > 0.9
     with pytest.raises(ValueError, match="does not accept the sample_weight"):
@@ -357,12 +365,12 @@ def test_sample_weight_goes_to_the_last_step_and_the_scorers_either_way(shared):
 @pytest.mark.skipif(not hasattr(Pipeline, "set_callbacks"), reason="scikit-learn is too old")
 @pytest.mark.parametrize("is_on_search", [True, False])
 def test_callbacks_are_called(is_on_search):
-    recorders = Recorder(), Recorder()
-    for kind, recorder in zip(
+    recorders = recorder(), recorder()
+    for kind, callback in zip(
         (js.GridSearchCV, model_selection.GridSearchCV), recorders, strict=True
     ):
         search = kind(clone(SCALED), STEP_C, cv=2)
-        (search if is_on_search else search.estimator).set_callbacks(recorder)
+        (search if is_on_search else search.estimator).set_callbacks(callback)
         search.fit(X, LABELS).fit(X, LABELS)
     assert recorders[0].tasks == recorders[1].tasks != []
 
