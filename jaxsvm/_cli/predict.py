@@ -110,7 +110,7 @@ def _on_support_columns(fields: Fields, rows: Any, path: str) -> tuple[Any, np.n
             f"{path}: the model's kernel is precomputed, and needs each row's values up to the "
             f"index {indices.max()}. These end at {rows.indices.max(initial=0)}."
         )
-    X = kernel_values(rows, np.append(indices, 0))  # a spare column, since there may be no support
+    X = kernel_values(rows, np.r_[indices, 0])  # a spare column, since there may be no support
     changes = {"support": np.arange(len(indices)), "n_rows": X.shape[1], "n_features": X.shape[1]}
     return build_estimator(fields | changes | {"feature_names": None}), X
 

@@ -5,9 +5,9 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from jaxsvm._cli import report
@@ -54,7 +54,7 @@ def _feature_ranges(rows: csr_array) -> dict[int, Interval]:
     return {index: (low, high) for index, low, high in found if low < high}
 
 
-def _scaled(values: np.ndarray, least: ArrayLike, most: ArrayLike, limits: Interval) -> np.ndarray:
+def _scaled(values: np.ndarray, least: Any, most: Any, limits: Interval) -> np.ndarray:
     lower, upper = limits
     with np.errstate(all="ignore"):
         between = lower + (upper - lower) * (values - least) / np.subtract(most, least)

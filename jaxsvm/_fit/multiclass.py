@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm._runtime.executors import Array, namespace
+from jaxsvm._runtime.executors import Array, namespace, take
 from jaxsvm._runtime.pool import usual_promotion
 
 _SLOPE = 2.0  # of the logistic function: a point on its margin has a probability of 0.88
@@ -41,8 +41,15 @@ def pair_numbers(n_classes: int) -> np.ndarray:
 
 def pair_values(per_class: Array) -> Array:
     """(pairs, ...) from each class's sums, which are (classes, classes − 1, ...)."""
-    first, second = class_pairs(len(per_class))
-    return per_class[first, second - 1] + per_class[second, first]
+    lines = per_class.reshape(len(per_class) * (len(per_class) - 1), *per_class.shape[2:])
+    first, second = _lines_of_pairs(len(per_class))
+    return take(lines, first) + take(lines, second)
+
+
+@functools.lru_cache(maxsize=4)
+def _lines_of_pairs(k: int) -> tuple[np.ndarray, np.ndarray]:
+    first, second = class_pairs(k)
+    return first * (k - 1) + second - 1, second * (k - 1) + first
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -67,7 +74,11 @@ def wins(as_first: Array, as_second: Array, n_classes: int) -> Array:
 
     A class goes by `as_first` in the pairs where it is the first, and else by `as_second`.
     """
-    table, xp = pair_numbers(n_classes), namespace(as_first)
+    both = namespace(as_first).concatenate([as_first, ~as_second])
+    return take(both, _places_of_wins(n_classes)).sum(axis=1, dtype=np.int16).astype(np.int32)
+
+
+@functools.lru_cache(maxsize=4)
+def _places_of_wins(n_classes: int) -> np.ndarray:
     is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
-    both = xp.concatenate([as_first, ~as_second])
-    return both[table + len(as_first) * is_second].sum(axis=1, dtype=np.int16).astype(np.int32)
+    return pair_numbers(n_classes) + len(class_pairs(n_classes)[0]) * is_second

@@ -17,7 +17,7 @@ from jaxsvm._fit import faults, small_pairs
 from jaxsvm._fit.copies import Merged, find_copies
 from jaxsvm._fit.formulations import Formulation
 from jaxsvm._fit.results import Collected, Solved
-from jaxsvm._fit.sources import CompiledSource, HostSource, Report, matrix_megabytes
+from jaxsvm._fit.sources import CompiledSource, HostSource, Report, matrix_megabytes, rows_in_memory
 from jaxsvm._fit.training import Start, Tasks, Training, conclude
 from jaxsvm._gram.inputs import in_fastest_form
 from jaxsvm._qp.status import NO_FAULT, is_failure
@@ -141,8 +141,6 @@ def _jobs(
     given, solver, paths, n_alike = group
     with pool.float64_mode(device):
         is_cpu, budget = current_device().is_cpu, own_share(solver.megabytes)
-        if not sharding.axes:
-            solver.compile_ahead()
         rows = in_fastest_form(given.kernel, given.rows, budget, is_cpu)
     training = given.replace(rows=rows)
     n_rows, half = len(training.y), budget / 2
@@ -157,6 +155,11 @@ def _jobs(
         training.n_classes and solver.takes_batches and n_rows <= k * small_pairs.LARGEST_CLASS
     )
     store = size <= half and not (sharding.axes or is_batched)
+    if not sharding.axes:
+        with pool.float64_mode(device):
+            n_own = round(max(shares) * n_rows * 2 / k)
+            n_stored = 1 if is_batched else rows_in_memory(training.kernel, rows, n_own, store)
+            solver.compile_ahead(n_stored)
     if store and size * (n_threads + 2) > half:
         yield None  # the other groups' matrices must go first
     # A budget too small to share is used by one track at a time.

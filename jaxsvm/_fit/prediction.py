@@ -12,7 +12,7 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import default_megabytes, own_share
-from jaxsvm._runtime.executors import Array, Scalar, T, namespace
+from jaxsvm._runtime.executors import Array, Scalar, namespace
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _MOST_QUERIES, _MOST_ELEMENTS = 16384, 2**23  # in one part of the queries
@@ -85,7 +85,7 @@ class Predictor:
         exact = self._joined(self._expansion.at(queries, ~is_sure)) + self._intercept
         return xp.where(is_sure, values.T, exact.T).T
 
-    def in_parts(
+    def in_parts[T](
         self, function: Callable[[Rows], T], queries: Rows, megabytes: float | None = None
     ) -> T:
         """Join a function of a few queries at a time, within a budget. This is for the host."""

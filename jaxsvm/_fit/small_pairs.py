@@ -16,7 +16,7 @@ from jaxsvm._runtime import pool
 
 LARGEST_CLASS = 256  # rows
 _WINDOW_ROWS = 3072
-_BATCH_ENTRIES = 2**20
+_BATCH_ENTRIES = 2**21
 _SHORTEST_COUNTED = 24  # rows; a smaller problem's vectors outweigh its matrix
 _SLICED_PAIR = 48  # rows; from here on four copies of rectangles beat one gather
 

@@ -1,5 +1,6 @@
 """A kernel on its rows, prepared once for many problems, with the executor that solves them."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +12,18 @@ import numpy as np
 from jaxsvm._fit import faults
 from jaxsvm._fit.small_pairs import Window
 from jaxsvm._gram import leaves
-from jaxsvm._gram.cache import Cached
+from jaxsvm._gram.cache import is_stored_whole, kept_if_it_pays
 from jaxsvm._gram.gram import Gram
 from jaxsvm._gram.padded import Padded
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import NO_FAULT
-from jaxsvm._runtime.device import bucket, round_up
+from jaxsvm._runtime.device import bucket, current_device, leaf_rows, round_up
 from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.float64 import widened
 from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.programs import program
+from jaxsvm._runtime.resize import aligned_empty
 from jaxsvm._runtime.shards import RowSharding, Shards
 from jaxsvm._solvers import lanes, phases
 from jaxsvm._solvers.batches import solve_batch
@@ -39,9 +41,18 @@ def matrix_megabytes(kernel: Kernel, rows: Rows, solver: Solver, n_problems: flo
     pays = solver.wants_matrix(
         leaves.entry_cost(kernel, rows), n_problems * min(1, 0.15 + 3500 / len(rows))
     )
-    if kernel.is_precomputed or not pays or (kernel.is_factored and not is_for_steps):
+    has_cheap_rounds = kernel.is_factored and not (is_for_steps or rows.is_sparse)
+    if kernel.is_precomputed or not pays or has_cheap_rounds:
         return np.inf
     return len(rows) ** 2 / 2**18
+
+
+def rows_in_memory(kernel: Kernel, rows: Rows, n_own: int, is_stored: bool) -> int:
+    """Those of the matrix that the inner loop is likely to get, for a problem of `n_own` rows."""
+    cost = leaves.entry_cost(kernel, rows)
+    n = len(rows) if is_stored and 2 * n_own > len(rows) else n_own
+    is_whole = is_stored_whole(1 if is_stored else n, cost) and n <= current_device().stored_rows
+    return n if is_whole else 1
 
 
 class HostSource:
@@ -88,7 +99,8 @@ class HostSource:
                 return [solve_batch(self._gram, kept["blocks"], problem, solver, alone)]
             if not kept:
                 gram = self._gram if problem.rows is None else self._gram.take(problem.rows)
-                fast = Cached.if_it_pays(gram.fast, lambda: self._cache_memory(solver.megabytes))  # type: ignore[arg-type]
+                memory = functools.partial(self._cache_memory, solver.megabytes)
+                fast = kept_if_it_pays(gram.fast, problem.dual.copies, memory)  # type: ignore[arg-type]
                 if fast is gram.fast and self._compiled_size / 2 < len(fast) <= self._compiled_size:
                     fast = Padded(fast, self._compiled_size)
                 kept["gram"] = gram.replace(fast=fast)
@@ -100,8 +112,10 @@ class HostSource:
     def _cache_memory(self, megabytes: float) -> np.ndarray:
         """A thread's problems use the same memory in turn, since fresh pages are slow to touch."""
         if not hasattr(self._of_thread, "memory"):
-            size = min(int(0.75 * megabytes * 2**18), 2 * len(self._gram.precise) ** 2)
-            self._of_thread.memory = np.empty(size, np.float32)  # what is never written is free
+            size = min(int(0.75 * megabytes * 2**18), 2 * leaf_rows(len(self._gram.precise)) ** 2)
+            self._of_thread.memory = aligned_empty(
+                (size,), np.float32
+            )  # what is not written is free
         return self._of_thread.memory
 
 

@@ -7,11 +7,30 @@ import numpy as np
 from jaxsvm._gram import leaves
 from jaxsvm._gram.matrix import Computed, Matrix, Stored, add_rows
 from jaxsvm._gram.precomputed import gather_block
-from jaxsvm._runtime.device import current_device
+from jaxsvm._runtime.device import current_device, leaf_rows
 from jaxsvm._runtime.executors import Array, Scalar
 
 _DEAR_ENTRY = 1.1  # nanoseconds; below it, touching fresh memory costs more than it saves
-_LARGEST_PART = 6144  # rows
+_DEAR_SMALL_ENTRY = 0.8  # storing a small matrix also saves the passes on working sets
+_LARGEST_WHOLE, _LARGEST_PART = 4096, 6144  # rows
+
+
+def is_stored_whole(n: int, entry_cost: float) -> bool:
+    return n <= _LARGEST_WHOLE and entry_cost >= _DEAR_SMALL_ENTRY
+
+
+def kept_if_it_pays(matrix: Matrix, copies: int, memory: Callable[[], np.ndarray]) -> Matrix:
+    """A small matrix is stored whole, and a large one keeps the rows that are used."""
+    n, device = len(matrix), current_device()
+    if (
+        not (device.is_cpu and isinstance(matrix, Computed))
+        or n * copies <= device.host_working_set
+    ):
+        return matrix
+    if is_stored_whole(n, matrix.entry_cost) and leaf_rows(n) ** 2 <= len(memory()):
+        return Stored(matrix.dense(memory()[: n * n].reshape(n, n)))
+    pays = matrix.entry_cost >= _DEAR_ENTRY and not matrix.kernel.is_factored
+    return Cached(matrix, memory()) if pays and len(memory()) > 512 * n else matrix
 
 
 class Cached(Matrix):
@@ -28,14 +47,6 @@ class Cached(Matrix):
         self._values = memory[room : room + size * n].reshape(size, n)
         self._slot_of, self.n_kept = np.full(n, -1), 0
 
-    @classmethod
-    def if_it_pays(cls, matrix: Matrix, memory: Callable[[], np.ndarray]) -> Matrix:
-        is_dear = matrix.entry_cost >= _DEAR_ENTRY and current_device().is_cpu
-        is_large = len(matrix) > current_device().host_working_set
-        if not (is_dear and is_large and isinstance(matrix, Computed)) or matrix.kernel.is_factored:
-            return matrix
-        return cls(matrix, memory()) if len(memory()) > 512 * len(matrix) else matrix
-
     def __len__(self) -> int:
         return len(self._matrix)
 
@@ -46,6 +57,7 @@ class Cached(Matrix):
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         """Nearly all of a part's entries get used. The last part is overwritten."""
         rows: np.ndarray
+        places: np.ndarray
         matrix, (rows, places) = self._matrix, np.unique(index, return_inverse=True)
         if (n := len(rows)) ** 2 > len(self._part):
             return matrix.take(index)
@@ -59,8 +71,11 @@ class Cached(Matrix):
             leaves.block(matrix.kernel, new, new, "float32", values[n_kept:, n_kept:])
         return Stored(values, np.argsort(order)[places])
 
-    def dense(self) -> Array:
-        return self._matrix.dense()
+    def holds(self, rows: Array) -> bool:
+        return bool(np.all(self._slot_of[rows] >= 0))
+
+    def dense(self, out: np.ndarray | None = None) -> Array:
+        return self._matrix.dense(out)
 
     def slots(self, rows: Array) -> Array:
         """Where the rows are kept, once those that fit are added; −1 for the others."""

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxsvm._kernels.rows import Rows, Term
-from jaxsvm._runtime.executors import Array, namespace, take
+from jaxsvm._runtime.executors import Array, namespace, on_host, take
 
 _PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a user's kernel holds
+_WIDE = 256  # features
 _HOST_ELEMENTS = 2**16  # and the most that NumPy works on at a time
 
 
@@ -39,11 +40,16 @@ class DenseRows(Rows):
     def centre(self, index: Array, gather: Callable[[Array], Array]) -> Array:
         sample = gather(take(self.values, index))
         if isinstance(sample, np.ndarray):
-            return np.sort(sample, axis=0)[len(sample) // 2]
+            ordered = np.sort(sample, axis=0)
+            # Wide rows that surround the origin already would be copied for nothing.
+            is_centred = len(ordered.T) >= _WIDE and np.all((ordered[1] <= 0) & (ordered[-2] >= 0))
+            return np.zeros_like(ordered[0]) if is_centred else ordered[len(sample) // 2]
         return jnp.sort(lax.stop_gradient(sample), axis=0)[len(sample) // 2]
 
     def shifted(self, centre: Array | None) -> Self:
-        return self if centre is None else type(self)(self.values - centre)
+        if centre is None or (on_host(centre) and not centre.any()):
+            return self
+        return type(self)(self.values - centre)
 
     def astype(self, dtype: Any) -> Self:
         return self if self.dtype == dtype else type(self)(self.values.astype(dtype))

@@ -30,10 +30,10 @@ from jaxsvm._runtime.executors import (
 from jaxsvm._runtime.members import any_member
 
 _EPSILON = 2.0**-22  # twice float32's, for the sum's own rounding
-_FEW_ROWS = 512
+_FEW_ROWS, _FEW_GROUPS = 512, 12
 _NARROW, _CACHED_TILE = 16, (512, 512)
 _TINY = 1e-15  # its square covers what float32 flushes to zero
-_FEWEST_ROUGH_ENTRIES = 2**20
+_FEWEST_ROUGH_ENTRIES = 2**18
 
 
 def _times(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
@@ -179,6 +179,12 @@ class Expansion:
         coef, ends = self.coef.astype(dtype, copy=False), np.cumsum(self.sizes)
         sums = np.zeros((len(ends), coef.shape[1], len(first_rows(left))))
         bounds = [0, *ends.tolist()]
+        if sums.shape[2] == 1 and len(ends) > _FEW_GROUPS:  # a loop over them would take longer
+            import scipy.sparse
+
+            values = leaves.block(kernel, left, right, dtype)[0]
+            lines = values, np.arange(len(values), dtype=np.int32), np.array(bounds, np.int32)
+            return (scipy.sparse.csr_array(lines, (len(ends), len(values))) @ coef)[..., None]
 
         def add(rows: slice, columns: slice, values: np.ndarray) -> None:
             first, last = np.searchsorted(ends, [columns.start, columns.stop - 1], "right")

@@ -8,7 +8,7 @@ from jaxsvm._gram.tiles import slice_rows
 from jaxsvm._kernels.base import Direct, Guarded, Kernel
 from jaxsvm._kernels.rows import Prepared, Rows, map_rows, split_rows
 from jaxsvm._runtime.device import current_device
-from jaxsvm._runtime.executors import Array, Scalar, T, namespace, on_host, take
+from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host, take
 from jaxsvm._runtime.members import any_member
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
@@ -30,17 +30,22 @@ def in_parts(function: Callable[[Rows], Prepared], rows: Rows) -> Prepared:
     size = max(16, _CACHED_ELEMENTS // rows.shape[1])
     if rows.per_row is not rows.entries or not on_host(rows.entries) or len(rows) <= 2 * size:
         return function(rows)
+
+    def blank(part: Array) -> Array:
+        return np.empty((len(rows), *part.shape[1:]), part.dtype)
+
     whole = None
     for start in range(0, len(rows), size):
         given = slice_rows(rows, start, size)
         if (part := function(given)) is None or part is given:
             return part and rows
-        if whole is None:
-            whole = map_rows(lambda x: np.empty((len(rows), *x.shape[1:]), x.dtype), part)
-            targets = split_rows(whole)[0]
-        for target, values in zip(targets, split_rows(part)[0], strict=True):
-            target[start : start + size] = values
-    return whole
+        (arrays, join), own = split_rows(part), rows.per_row
+        if whole is None:  # values that pass through unchanged are not copied
+            whole = [own if x is given.per_row else map_rows(blank, x) for x in arrays]
+        for target, values in zip(whole, arrays, strict=True):
+            if target is not own:
+                target[start : start + size] = values
+    return join(whole)
 
 
 def prepared(kernel: Kernel, rows: Rows, centre: Array | None, dtype: str) -> Prepared:
@@ -61,7 +66,7 @@ def bytes_of_block(n_left: int, right: Rows) -> int:
     return 32 * (n * min(m, current_device().tile_columns) + (n_left + m) * width) + 8 * terms
 
 
-def in_safe_form(
+def in_safe_form[T](
     kernel: Kernel,
     left: Rows,
     right: Rows,

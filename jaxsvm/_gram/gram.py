@@ -18,6 +18,7 @@ class Gram(Record):
     fast: Matrix | None  # None if the float64 matrix is stored, and so as fast
     precise: Matrix
     scales: tuple[Array, Array] | None
+    has_relative_errors: bool = False  # as the kernel has
 
     @classmethod
     def create(
@@ -51,12 +52,14 @@ class Gram(Record):
 
         cost = leaves.entry_cost(kernel, rows)
         fast = matrix(forms.prepared(kernel, rows, centre, "float32"), "float32", cost)
-        return cls(Stored.of(fast) if store else fast, matrix(rows, "float64", 2 * cost), scales)
+        both = Stored.of(fast) if store else fast, matrix(rows, "float64", 2 * cost)
+        return cls(*both, scales, kernel.has_relative_errors)
 
     def take(self, index: Array, count: Scalar | None = None) -> "Gram":
         """That of the given rows, of which the first `count` matter."""
         scales = self.scales and (take(self.scales[0], index), take(self.scales[1], index))
-        return Gram(self.fast.take(index, count), self.precise.take(index, count), scales)  # type: ignore[union-attr]
+        both = self.fast.take(index, count), self.precise.take(index, count)  # type: ignore[union-attr]
+        return Gram(*both, scales, self.has_relative_errors)
 
     def stored_exactly(self) -> "Gram":
         return Gram(None, Stored(self.precise.dense()), self.scales)

@@ -20,9 +20,9 @@ from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Prepared, Rows, first_rows, map_rows
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import bucket, current_device, round_up
-from jaxsvm._runtime.executors import Array, Scalar, T
+from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.programs import has_lost_xla, program
-from jaxsvm._runtime.resize import aligned_empty, resized
+from jaxsvm._runtime.resize import aligned_empty, empty_block, resized
 
 # The rows and columns of a product leaf. XLA's matrix products want
 # large tiles, and its other kernels take long to compile and gain nothing from a choice.
@@ -106,7 +106,7 @@ def _numpy_tile(left: Rows, right: Rows) -> tuple[int, int]:
     return _CACHED_ENTRIES // width, width
 
 
-def _shared_out(compute: Callable[[int], T], starts: range, work: float) -> list[T]:
+def _shared_out[T](compute: Callable[[int], T], starts: range, work: float) -> list[T]:
     """Each tile's result from NumPy, which would use one core by itself."""
     if work < _THREADED_WORK / 20:
         return [compute(start) for start in starts]
@@ -184,6 +184,8 @@ def product(
 
     if not (len(rows) and len(columns)):
         return np.zeros(len(rows))
+    if len(rows) == 1 and kernel.runs_in_numpy():
+        return tiles.times(kernel, left, right, coef)
     if _uses_numpy(kernel, rows, columns, lambda: _product_tile(kernel, rows, columns)):
         height, width = _numpy_tile(rows, columns)
 
@@ -290,9 +292,10 @@ def block(
 ) -> Array:
     """K(left, right), whole, on the host or traced."""
     rows, columns = first_rows(left), first_rows(right)
-    if not isinstance(rows.entries, np.ndarray):
+    is_one_line = len(rows) == 1 and out is None and kernel.runs_in_numpy()
+    if is_one_line or not isinstance(rows.entries, np.ndarray):
         return kernel.block(left, right).astype(dtype)
-    whole = aligned_empty((len(rows), len(columns)), dtype) if out is None else out
+    whole = empty_block(len(rows), len(columns), dtype) if out is None else out
     is_mirrored = left is right and entry_cost(kernel, rows) > _DEAR_ENTRY
 
     def write(i: slice, j: slice, values: np.ndarray) -> None:

@@ -19,7 +19,6 @@ from jaxsvm._runtime.device import as_one_kernel, current_device
 from jaxsvm._runtime.executors import (
     Array,
     Scalar,
-    T,
     choose,
     compact,
     leading,
@@ -32,6 +31,7 @@ from jaxsvm._runtime.members import either
 from jaxsvm._runtime.record import Record
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
+READING_COST = 0.15  # nanoseconds per entry of a stored row
 _GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
 _DEAR_EXACT_ENTRY = 3  # nanoseconds; from here on, using an entry twice beats computing it twice
 _WHOLE_PRODUCT = 1024  # rows; up to here, a stored matrix is multiplied whole
@@ -60,6 +60,14 @@ class Matrix:
         """A copy with spare rows, if the host is to run its passes as one program."""
         return None
 
+    def in_memory(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """A float32 array of the host that one leaf can work on, and each row's place in it."""
+        return None
+
+    def holds(self, rows: Array) -> bool:
+        """Whether a product with the masked rows only reads memory."""
+        return False
+
     def padded(self, size: int) -> "Matrix":
         """With copies of its first row, up to that many."""
         return self.take(np.arange(size) * (np.arange(size) < len(self)))
@@ -68,10 +76,11 @@ class Matrix:
         """The matrix of every shard's rows."""
         return self
 
-    def dense(self) -> Array:
+    def dense(self, out: np.ndarray | None = None) -> Array:
+        """All its entries. The host may give them a place."""
         raise NotImplementedError
 
-    def with_block(self, use: Callable[[Array], T]) -> T:
+    def with_block[T](self, use: Callable[[Array], T]) -> T:
         """A function of a working set's values, which may have spare rows and columns."""
         return use(self.dense())
 
@@ -131,17 +140,17 @@ class Computed(Matrix, Record):
             return self
         return self._with(self.shards.gather(self.rows_at(None)), None, None, UNSHARDED)
 
-    def _apply(self, use: Callable[[Kernel, Prepared, Prepared], T], left: Any, right: Any) -> T:
+    def _apply[T](self, use: Callable[[Kernel, Prepared, Prepared], T], left: Any, right: Any) -> T:
         # Float32 work is checked afterwards; float64 work is what checks it.
         if self.dtype == "float32":
             return use(self.kernel, left, right)
         return in_safe_form(self.kernel, left, right, self.centre, use)
 
-    def dense(self) -> Array:
+    def dense(self, out: np.ndarray | None = None) -> Array:
         rows = self.rows_at(None)
-        return self._apply(functools.partial(leaves.block, dtype=self.dtype), rows, rows)
+        return self._apply(functools.partial(leaves.block, dtype=self.dtype, out=out), rows, rows)
 
-    def with_block(self, use: Callable[[Array], T]) -> T:
+    def with_block[T](self, use: Callable[[Array], T]) -> T:
         rows = self.rows_at(None)
         return use(self._apply(lambda k, x, _: leaves.square_block(k, x, self.dtype), rows, rows))
 
@@ -158,7 +167,8 @@ class Computed(Matrix, Record):
         if not is_fast and wanted is not None and self._is_dear_on_host(coef):
             both = np.union1d(np.flatnonzero(wanted), columns)
             if len(both) ** 2 < 1.5 * np.count_nonzero(wanted) * len(columns):
-                rows, weights = self.rows_at(both), np.bincount(columns, coef, len(self))[both]
+                rows = self.rows_at(both if len(both) < len(self) else None)
+                weights = np.bincount(columns, coef, len(self))[both]
                 f = self._apply(lambda k, x, _: leaves.symmetric_product(k, x, weights), rows, rows)
                 return scattered(f, both, len(both), len(self))
         places, n_rows = (None, self.count) if wanted is None or is_fast else compact(wanted)
@@ -202,7 +212,16 @@ class Stored(Matrix, Record):
 
     @property
     def entry_cost(self) -> float:
-        return 0.15
+        return READING_COST
+
+    def holds(self, rows: Array) -> bool:
+        return True
+
+    def in_memory(self) -> tuple[np.ndarray, np.ndarray] | None:
+        is_small = len(self.values) <= current_device().stored_rows
+        if not (is_small and self.values.dtype == np.float32 and self.origin is None):
+            return None
+        return self.values, np.arange(len(self)) if self.index is None else self.index
 
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         index = index if self.index is None else take(self.index, index)
@@ -214,12 +233,12 @@ class Stored(Matrix, Record):
             return Stored(self.values, index, None, self.dtype)
         return Stored(gather_block(self.values, index, index), dtype=self.dtype)
 
-    def dense(self) -> Array:
+    def dense(self, out: np.ndarray | None = None) -> Array:
         index = self.index
-        values = self.values if index is None else gather_block(self.values, index, index)
+        values = self.values if index is None else gather_block(self.values, index, index, out)
         return values if self.dtype in (None, values.dtype) else values.astype(self.dtype)
 
-    def with_block(self, use: Callable[[Array], T]) -> T:
+    def with_block[T](self, use: Callable[[Array], T]) -> T:
         if self.origin is None or self.index is None:
             return use(self.dense())
         return self.origin.take(self.index).with_block(use)
@@ -301,7 +320,7 @@ class Either(Matrix, Record):
     def gathered(self) -> "Either":
         return self._both(lambda matrix: matrix.gathered())
 
-    def with_block(self, use: Callable[[Array], T]) -> T:
+    def with_block[T](self, use: Callable[[Array], T]) -> T:
         return either(
             self.is_precise, lambda: self.precise.with_block(use), lambda: self.fast.with_block(use)
         )

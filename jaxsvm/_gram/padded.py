@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from jaxsvm._gram.matrix import Matrix
-from jaxsvm._runtime.executors import Array, Scalar, T
+from jaxsvm._runtime.executors import Array, Scalar
 
 
 class Padded(Matrix):
@@ -28,7 +28,7 @@ class Padded(Matrix):
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         return self._matrix.take(index)
 
-    def with_block(self, use: Callable[[Array], T]) -> T:
+    def with_block[T](self, use: Callable[[Array], T]) -> T:
         return self._matrix.with_block(use)
 
     def multiply(

@@ -9,7 +9,7 @@ from jaxsvm._gram.dense import matmul
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.executors import Array, namespace, take
-from jaxsvm._runtime.resize import aligned_empty, resized
+from jaxsvm._runtime.resize import empty_block, resized
 
 _CACHE_LINE, _CACHED_ENTRIES = 64, 2**17  # bytes; and what NumPy gathers at a time
 
@@ -68,7 +68,7 @@ def gather_block(
     """`values[rows][:, columns]`, with no larger array between. The host may give it a place."""
     if namespace(values, rows, columns) is jnp:
         return take(values.ravel(), rows[:, None].astype(int) * values.shape[1] + columns)
-    block = aligned_empty((len(rows), len(columns)), values.dtype) if out is None else out
+    block = empty_block(len(rows), len(columns), values.dtype) if out is None else out
     if not values.flags.c_contiguous:
         block[:] = values[rows[:, None], columns]
         return block

@@ -103,7 +103,8 @@ class SparseRows(Rows):
 
     def on_columns(self, columns: Array) -> Self:
         """The other columns' entries stay in their places, as zeros."""
-        xp, order = namespace(self.columns), np.argsort(columns).astype(np.int32)
+        order: np.ndarray = np.argsort(columns).astype(np.int32)
+        xp = namespace(self.columns)
         places = xp.take(order, xp.searchsorted(columns[order], self.columns), mode="clip")
         values = xp.where(xp.take(columns, places) == self.columns, self.values, 0)
         return self.replace(values=values, columns=places, width=len(columns))

@@ -23,7 +23,7 @@ class SplitRows(Rows):
     head: np.ndarray  # the frequent columns, of the selected rows alone
     tail: Any  # a CSR array of the other columns in use, then one for any that training lacks
     index: np.ndarray
-    used: np.ndarray  # the numbers of the columns in use, in order
+    used: np.ndarray  # the numbers of the columns in use, in order, and then one past the last
     new_numbers: np.ndarray  # and their places in the head followed by the tail
     n_features: int
     matches: float  # of the tail's columns, between two typical rows
@@ -36,10 +36,11 @@ class SplitRows(Rows):
         """From the training rows, as a CSR matrix."""
         used, places, counts = np.unique(matrix.indices, return_inverse=True, return_counts=True)
         is_rare = counts < max(2, _FREQUENT * matrix.shape[0])
-        new_numbers = np.empty(len(used), np.int32)
+        new_numbers = np.full(len(used) + 1, len(used), np.int32)
         new_numbers[np.argsort(is_rare, kind="stable")] = np.arange(len(used))
         matches = float(np.sum((counts[is_rare] / max(1, matrix.shape[0])) ** 2))
         n_frequent = len(used) - is_rare.sum()
+        used = np.r_[used, matrix.shape[1]]
         return cls._split(matrix, new_numbers[places], n_frequent, used, new_numbers, matches)
 
     @classmethod
@@ -59,7 +60,7 @@ class SplitRows(Rows):
         head[owners[~is_rare], columns[~is_rare]] = matrix.data[~is_rare]
         ends = np.concatenate([[0], np.cumsum(is_rare)]).astype(np.int32)[matrix.indptr]
         parts = matrix.data[is_rare], (columns[is_rare] - n_frequent).astype(np.int32), ends
-        tail = scipy.sparse.csr_array(parts, (n, len(used) - n_frequent + 1))
+        tail = scipy.sparse.csr_array(parts, (n, len(used) - n_frequent))
         return cls(head, tail, np.arange(n), used, new_numbers, matrix.shape[1], matches)
 
     def in_own_form(self, queries: Rows) -> Self:
@@ -67,8 +68,7 @@ class SplitRows(Rows):
             return queries
         matrix = queries.scipy
         places = np.searchsorted(self.used, matrix.indices)
-        is_used = np.append(self.used, -1)[places] == matrix.indices
-        columns = np.where(is_used, np.append(self.new_numbers, 0)[places], len(self.used))
+        columns = self.new_numbers[np.where(self.used[places] == matrix.indices, places, -1)]
         return self._split(
             matrix, columns, self.head.shape[1], self.used, self.new_numbers, self.matches
         )

@@ -1,5 +1,6 @@
 """The one tiler: loops over a few rows at a time, so that memory stays linear in their number."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -111,12 +112,13 @@ def product(
     kernel: Kernel, left: Prepared, right: Prepared, coef: Array, rows: Tiling, columns: Tiling
 ) -> Array:
     """K(left, right) @ coef in float64."""
-    xp = namespace(coef, first_rows(left).entries)
+    return sum_tiles(functools.partial(times, kernel), left, rows, right, coef, columns)
 
-    def of_tile(left: Prepared, right: Prepared, coef: Array) -> Array:
-        values = kernel.block(left, right)
-        weights = coef.astype(values.dtype)
-        # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
-        return (values @ weights if xp is np else jnp.sum(values * weights, axis=1)).astype(float)
 
-    return sum_tiles(of_tile, left, rows, right, coef, columns)
+def times(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
+    """`product` as one tile."""
+    values = kernel.block(left, right)
+    weights = coef.astype(values.dtype)
+    # XLA fuses a product and a sum with the kernel's formula, but not a matrix product.
+    is_on_host = namespace(coef, first_rows(left).entries) is np
+    return (values @ weights if is_on_host else jnp.sum(values * weights, axis=1)).astype(float)

@@ -18,6 +18,7 @@ from jaxsvm._runtime.record import Record, describe, is_traced
 _FAST_FORMS = (
     "prepare", "block", "direct_block", "may_cancel", "is_factored", "rounding", "entry_cost",
     "is_matrix_product", "runs_in_numpy", "is_positive_semidefinite", "block_times",
+    "has_relative_errors",
 )  # fmt: skip
 _FORMULA = {"__call__", "term", "link", "shifted", "feature_weights", "combine", "parts"}
 
@@ -44,6 +45,7 @@ class Kernel(Record):
     needs_non_negative_features: ClassVar[bool] = False
     is_precomputed: ClassVar[bool] = False
     is_factored: ClassVar[bool] = False  # a product is then left.dot(right.weighted_sum(coef))
+    has_relative_errors: ClassVar[bool] = False  # an entry is ≥ 0, and its error is a share of it
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
 
     def __init_subclass__(cls) -> None:

@@ -52,7 +52,10 @@ class Additive(Kernel):
                 f"{np.shape(gamma)}. Use jax.vmap over stacked kernels."
             )
         xp = namespace(gamma)
-        return xp.broadcast_to(xp.asarray(gamma * factor, dtype), (width,))  # free, however wide
+        weights = xp.asarray(gamma * factor, dtype)
+        if xp is np and not weights.ndim:  # free however wide, and sooner than `broadcast_to`
+            return np.ndarray(width, dtype, weights, strides=(0,))
+        return xp.broadcast_to(weights, (width,))
 
     def _weights(self, rows: Rows, factor: int = 1) -> Array:
         weights = self.feature_weights(rows.shape[1], rows.dtype, factor)
@@ -163,6 +166,7 @@ class Decaying(Additive):
 
     gamma: Gamma = 1.0
     positive: ClassVar[tuple[str, ...]] = ("gamma",)
+    has_relative_errors = True
 
     def link(self, total: Array) -> Array:
         return namespace(total).exp(-total)

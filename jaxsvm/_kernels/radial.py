@@ -17,6 +17,7 @@ class Radial(Decaying):
     """A function of r², which expands into a matrix product."""
 
     is_stationary = True
+    has_relative_errors = False
 
     def term(self, x: Array, z: Array, gamma: Array) -> Array:
         return gamma * (x - z) ** 2

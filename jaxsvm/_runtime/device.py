@@ -20,13 +20,13 @@ class Device(NamedTuple):
     tile_columns: int
     working_set: int  # variables, in a traced program
     host_working_set: int  # and in a leaf, where larger ones make for fewer calls
-
+    stored_rows: int  # of a stored matrix, that one leaf can work on whole
     exact_rows: int  # up to here, a traced fit stores K in float64 and never uses float32
     slice_steps: int  # that SMO takes in about a second
 
 
-_CPU = Device(True, 2048, 256, 512, 1024, exact_rows=1024, slice_steps=4_000_000)
-_GPU = Device(False, 16384, 1024, 1024, 1024, exact_rows=128, slice_steps=100_000)
+_CPU = Device(True, 2048, 256, 512, 1024, 6144, exact_rows=1024, slice_steps=4_000_000)
+_GPU = Device(False, 16384, 1024, 1024, 1024, 0, exact_rows=128, slice_steps=100_000)
 
 
 def current_device() -> Device:
@@ -73,6 +73,12 @@ def bucket(size: int, step: int = 64) -> int:
     return round_up(
         size, max(step, 2 ** size.bit_length() * step // (512 if size < 4096 else 1024))
     )
+
+
+def leaf_rows(n: int) -> int:
+    """The size of the inner loop that the host uses for a matrix of `n` rows."""
+    size = current_device().host_working_set
+    return round_up(n, size if n <= 4 * size else 2 * size)
 
 
 def round_up(size: int, step: int) -> int:

@@ -6,7 +6,7 @@ code builds a program of fixed shapes. Everything else is written against `names
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +57,6 @@ else:
     Array = jax.Array | np.ndarray
 
 Scalar = Any  # a Python or NumPy number, or a tracer of no dimensions
-T = TypeVar("T")
-U = TypeVar("U")
 
 _HOST_TYPES = np.ndarray, np.generic, float, int
 _HOST_BOOLS = bool, np.bool_
@@ -94,14 +92,14 @@ def largest(*values: Scalar) -> Scalar:
     return functools.reduce(namespace(*values).maximum, values)
 
 
-def branch(condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def branch[T](condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """Call one of two functions."""
     if on_host(condition):
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
 
 
-def when(condition: Scalar, compute: Callable[[U], T], operands: U, otherwise: T) -> T:
+def when[T, U](condition: Scalar, compute: Callable[[U], T], operands: U, otherwise: T) -> T:
     """`compute(operands)` if the condition holds, which is rare. It has no derivative."""
     if on_host(condition):
         return compute(operands) if condition else otherwise
@@ -114,12 +112,12 @@ def when(condition: Scalar, compute: Callable[[U], T], operands: U, otherwise: T
     return either(condition, alike, lambda: otherwise)
 
 
-def unless_idle(has_work: Scalar, change: Callable[[T], T], value: T) -> T:
+def unless_idle[T](has_work: Scalar, change: Callable[[T], T], value: T) -> T:
     """`change(value)`, which has no effect without work. Only the host saves by skipping it."""
     return value if on_host(has_work) and not np.any(has_work) else change(value)
 
 
-def loop(goes_on: Callable[[T], Scalar], body: Callable[[T], T], state: T) -> T:
+def loop[T](goes_on: Callable[[T], Scalar], body: Callable[[T], T], state: T) -> T:
     """Apply `body` while `goes_on`. Each leaf keeps the dtype that it starts with."""
     tree: Any
     leaves, tree = jax.tree.flatten(state)
@@ -157,7 +155,7 @@ def sums_and_maxima(sums: Sequence[Array], maxima: Sequence[Array]) -> list[Scal
     """
     vectors = [*sums, *maxima]
     if namespace(*vectors) is np:
-        totals = [np.add.reduce(x) for x in sums]
+        totals: list[Scalar] = [np.add.reduce(x) for x in sums]
         return totals + [np.maximum.reduce(x, initial=-np.inf) for x in maxima]
     vectors = [jnp.asarray(x, float if x.dtype == bool else None) for x in vectors]
     results: dict[int, Scalar] = {}

@@ -87,7 +87,7 @@ def to_numpy(tree: Any) -> Any:
 
 def as_result(tree: Any, paired: bool) -> Any:
     """Host results as JAX would hold them, but still on the host."""
-    return jax.tree.map(_split if paired else np.asarray, tree)
+    return jax.tree.map(lambda x: _split(x) if paired else np.asarray(x), tree)
 
 
 def widened_on_host(tree: Any) -> Any:

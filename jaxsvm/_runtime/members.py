@@ -5,7 +5,7 @@ branches. On a CPU members always run in turn, so that an easy one's loops end e
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 
 from jaxsvm._runtime.device import current_device
 
-T = TypeVar("T")
 _MOST_LANES = 512
 
 
@@ -25,7 +24,7 @@ def count_lanes(megabytes: float, bytes_of_lane: float) -> int:
     return int(min(max(1, megabytes * 2**20 // bytes_of_lane), _MOST_LANES))
 
 
-def map_members(function: Callable[[Any], T], members: Any, n_lanes: int) -> T:
+def map_members[T](function: Callable[[Any], T], members: Any, n_lanes: int) -> T:
     """Map over the leading axis, with at most `n_lanes` side by side."""
     n = len(jax.tree.leaves(members)[0])
     if n == 1:
@@ -56,7 +55,7 @@ def _across_members(size: int, is_mapped: list[bool], flags: Array) -> tuple[Arr
     return _any_member(flags.any()), False
 
 
-def either(is_rare: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+def either[T](is_rare: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """`lax.cond`, with no derivative. Members that need the rare branch take it in turn."""
     if current_device().is_cpu:
         return lax.cond(is_rare, rare, usual)

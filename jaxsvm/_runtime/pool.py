@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from threadpoolctl import ThreadpoolController
 
 from jaxsvm._runtime.device import shared_by
 
-T = TypeVar("T")
 Devices = Sequence[Any] | None
 
 _MOST_THREADS = 8  # by default; the bookkeeping between compiled calls holds Python's lock
@@ -120,7 +119,7 @@ def _blas_libraries(has_scipy: bool) -> ThreadpoolController:
 one_blas_thread = _OneBlasThread()
 
 
-def run(jobs: Iterable[Callable[[], T] | None], n_threads: int) -> Iterator[T]:
+def run[T](jobs: Iterable[Callable[[], T] | None], n_threads: int) -> Iterator[T]:
     """Run jobs in `float64_mode`, and yield their results as they end.
 
     A job is asked for only when a thread is free for it, and None waits for all that are running.
@@ -164,7 +163,7 @@ def run(jobs: Iterable[Callable[[], T] | None], n_threads: int) -> Iterator[T]:
             executor.shutdown(wait=False, cancel_futures=True)
 
 
-def map_in_order(function: Callable[..., T], items: Sequence[Any], n_threads: int) -> list[T]:
+def map_in_order[T](function: Callable[..., T], items: Sequence[Any], n_threads: int) -> list[T]:
     results: dict[int, T] = {}
 
     def job(k: int) -> None:

@@ -7,14 +7,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from numpy.lib.array_utils import byte_bounds
 
-from jaxsvm._runtime.device import current_device
-from jaxsvm._runtime.executors import Array, T
+from jaxsvm._runtime.device import current_device, leaf_rows
+from jaxsvm._runtime.executors import Array
 
+_FEWEST_ROWS_FOR_ROOM = 256  # a smaller block is soon copied
 _ALIGNMENT = 64  # bytes; a CPU program reads such an array in place
 
 
-def resized(tree: T, size: int, axis: int = 0) -> T:
+def resized[T](tree: T, size: int, axis: int = 0) -> T:
     """Every array cut to `size` along the axis, or filled up with zeros."""
 
     def resize(x: Array) -> Array:
@@ -33,6 +35,25 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         size *= length
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def empty_block(n: int, m: int, dtype: Any) -> np.ndarray:
+    """One that the inner loop can read in place, if it is square. Room that is not used is free."""
+    is_for_leaf = n == m and _FEWEST_ROWS_FOR_ROOM < n <= current_device().stored_rows
+    room = leaf_rows(n) ** 2 if is_for_leaf and np.dtype(dtype) == np.float32 else n * m
+    return aligned_empty((room,), dtype)[: n * m].reshape(n, m)
+
+
+def with_room(values: np.ndarray, size: int) -> np.ndarray:
+    """A flat array of that size which starts with the values, and then holds anything."""
+    start, owner = byte_bounds(values)[0], values.base
+    if isinstance(owner, np.ndarray) and owner.flags.c_contiguous and values.flags.c_contiguous:
+        first, last = byte_bounds(owner)
+        if start + size * values.itemsize <= last:
+            return np.ndarray(size, values.dtype, owner, start - first)
+    memory = aligned_empty((size,), values.dtype)
+    memory[: values.size].reshape(values.shape)[:] = values
+    return memory
 
 
 def _on_host(x: np.ndarray, size: int, axis: int) -> np.ndarray:

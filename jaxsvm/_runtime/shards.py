@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxsvm._runtime.executors import Array, Scalar, T, sums_and_maxima
+from jaxsvm._runtime.executors import Array, Scalar, sums_and_maxima
 from jaxsvm._runtime.record import Record
 
 
@@ -24,10 +24,10 @@ class Shards(Record):
     def count(self) -> int:
         return lax.axis_size(self.axes) if self.axes else 1
 
-    def sum(self, x: T) -> T:
+    def sum[T](self, x: T) -> T:
         return lax.psum(x, self.axes) if self.axes else x
 
-    def max(self, x: T) -> T:
+    def max[T](self, x: T) -> T:
         return lax.pmax(x, self.axes) if self.axes else x
 
     def reduce(self, sums: Sequence[Array] = (), maxima: Sequence[Array] = ()) -> list[Scalar]:
@@ -37,7 +37,7 @@ class Shards(Record):
             return results
         return [*self.sum(results[: len(sums)]), *self.max(results[len(sums) :])]
 
-    def gather(self, tree: T) -> T:
+    def gather[T](self, tree: T) -> T:
         """Join every shard's arrays along their first axis."""
         if not self.axes:
             return tree
@@ -104,7 +104,7 @@ class RowSharding:
     def along(self, axis: int) -> PartitionSpec:
         return PartitionSpec(*[None] * axis, self.axes) if self.axes else self.whole
 
-    def place(self, tree: T, axis: int | None = 0) -> T:
+    def place[T](self, tree: T, axis: int | None = 0) -> T:
         """Put arrays on the devices: split along `axis`, or whole on each if that is None."""
         spec = self.whole if axis is None else self.along(axis)
         return jax.device_put(tree, NamedSharding(self.mesh, spec) if self.axes else None)

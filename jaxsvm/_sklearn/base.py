@@ -27,6 +27,8 @@ from jaxsvm._sklearn.parameters import HasDevices
 from jaxsvm._sklearn.predictor import FittedArrays, PredictorCache
 from jaxsvm._solvers.settings import Solver
 
+_FEW_VALUES = 2**16
+
 
 class BaseSVM(HasDevices):
     """The fitted state is NumPy arrays and `kernel_`. What predicts from them is only a cache."""
@@ -177,7 +179,7 @@ class BaseSVM(HasDevices):
         if self._matrix_kernel is not None:
             function, items = self._matrix_kernel
             X = kernels.call_on_matrices(function, X, items)
-        else:
+        elif not self._are_plain_queries(X):
             checks = {"dtype": np.float64} if self.kernel_.is_precomputed else ROW_CHECKS
             X = validate_data(self, X, reset=False, **checks)
         with pool.float64_mode(pool.first_device(self.devices)):
@@ -185,6 +187,13 @@ class BaseSVM(HasDevices):
             return arrays.evaluate(
                 X, finish, only_signs, getattr(self.solver, "cache_size", self.cache_size)
             )
+
+    def _are_plain_queries(self, X: Any) -> bool:
+        """Whether scikit-learn's checks would pass X unchanged. They take longer than few rows."""
+        is_table = type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2
+        if not (is_table and 0 < X.size <= _FEW_VALUES) or hasattr(self, "feature_names_in_"):
+            return False
+        return X.shape[1] == getattr(self, "n_features_in_", None) and bool(np.isfinite(X).all())
 
     def _sources(self) -> tuple[list[Any], bytes]:
         """What a predictor is built from: objects that cannot change, and the intercepts."""

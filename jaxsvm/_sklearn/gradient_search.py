@@ -368,7 +368,7 @@ class _Objective(Record):
         return self.aim(tuning.total_loss(fitter, self.loss, self.folds, states)[0], free)
 
 
-def _values(constrain: jax.tree_util.Partial, free: Free) -> Free:
+def _values(constrain: Callable[[Free], Any], free: Free) -> Free:
     values = tuning.named_floats(constrain(free))
     return {name: values[name] for name in free}
 

@@ -143,12 +143,13 @@ def ranks(mean: np.ndarray, is_sound: np.ndarray) -> np.ndarray:
 
 def _parameter_columns(candidates: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     """A masked array for each parameter, of numbers if all its values are numbers."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for name in dict.fromkeys(name for candidate in candidates for name in candidate):
         values = {i: each[name] for i, each in enumerate(candidates) if name in each}
         is_numeric = all(isinstance(value, int | float | np.number) for value in values.values())
         dtype = np.array(list(values.values())).dtype if is_numeric else object
-        column = columns[f"param_{name}"] = np.ma.masked_all(len(candidates), dtype)
+        column: Any = np.ma.masked_all(len(candidates), dtype)
+        columns[f"param_{name}"] = column
         for i, value in values.items():
             column.data[i], column.mask[i] = value, False
     return columns

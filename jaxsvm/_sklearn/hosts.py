@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from jaxsvm._runtime.executors import T
 from jaxsvm._runtime.pool import Devices
 
 _MESSAGE_BYTES = 2**26
@@ -24,7 +23,7 @@ class Hosts:
         if not self.is_alone and len(set(self._owners)) < jax.process_count():
             raise ValueError("devices must be this host's own, or include some of every host's.")
 
-    def share_of(self, items: Sequence[T]) -> list[T]:
+    def share_of[T](self, items: Sequence[T]) -> list[T]:
         """This host's run of the items, in proportion to its devices."""
         if self.is_alone:
             return list(items)
@@ -35,7 +34,7 @@ class Hosts:
         """Whether every host has an equal value."""
         return self.is_alone or all(theirs == value for theirs in self.pooled(lambda: [value]))
 
-    def pooled(self, compute: Callable[[], list[T]]) -> list[T]:
+    def pooled[T](self, compute: Callable[[], list[T]]) -> list[T]:
         """Every host's list, joined. If one host raises, all do, so that none is left waiting."""
         if self.is_alone:
             return compute()

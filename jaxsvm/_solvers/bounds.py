@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsvm._gram.gram import Gram
+from jaxsvm._gram.matrix import READING_COST
 from jaxsvm._qp.dual import Dual, Extremes, PerGroup
 from jaxsvm._runtime.executors import Array, Scalar, choose, largest, namespace
 
 _SINGLE, _DOUBLE = np.finfo(np.float32), np.finfo(np.float64)
 _PROMISED_GAP = 1.9  # times tol: the contract's 2, less room for the caller's own rounding
+_LONE_ERROR = 8  # times the usual, in a sum that one entry or its copies dominate
 _TIGHT_TOL = 1e-6  # below it every f must be within tol, which makes the objective exact too
 
 
@@ -51,6 +53,22 @@ def with_rounding(
     total, drift = dual.shards.reduce([terms, xp.where(size > 0, (scale * terms) ** 2, 0)])
     added = choose(total > 0, scale * total if gram.scales is not None else np.inf, 0.0)
     return Estimate(estimate.f, estimate.error + added, estimate.drift + drift)
+
+
+def sharpened(gram: Gram, dual: Dual, beta: Array, survey: Survey) -> Estimate | None:
+    """On the host, f afresh from stored entries, with a bound that weighs each error by its entry.
+
+    None if the kernel has no such bound, or if a check in float64 would cost little more.
+    """
+    fast, coef = gram.fast, dual.per_row(beta)
+    pays = survey.n_free * gram.precise.entry_cost > 6 * READING_COST * len(coef)
+    if not (gram.has_relative_errors and pays and fast is not None and fast.holds(coef != 0)):
+        return None
+    squares, size = gram.scales[0] ** 2, abs(coef)  # type: ignore[index]
+    weighted = np.where(size > 0, squares * size, 0)
+    f, shares = fast.multiply(coef), (squares * fast.multiply(size) + fast.multiply(weighted)) / 2
+    error = float(_SINGLE.eps) * (shares + _LONE_ERROR * squares * (size.max() + abs(f)))
+    return Estimate(f, error + float(_SINGLE.tiny) * (weighted.sum() + len(f)), np.float64(0))
 
 
 def survey_of(gram: Gram, dual: Dual, tol: Scalar, beta: Array, estimate: Estimate) -> Survey:

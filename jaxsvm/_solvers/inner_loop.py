@@ -1,4 +1,4 @@
-"""Hand a working set to one of the three inner loops, traced or as a leaf of one fixed size."""
+"""Hand a working set to one of the three inner loops, traced or as a leaf of a fixed size."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,17 +11,30 @@ from jax import lax
 
 from jaxsvm._qp.dual import Dual
 from jaxsvm._runtime import pool
-from jaxsvm._runtime.device import SMALLEST_KERNEL_LOOP, as_one_kernel, current_device, round_up
+from jaxsvm._runtime.device import (
+    SMALLEST_KERNEL_LOOP,
+    as_one_kernel,
+    current_device,
+    leaf_rows,
+    round_up,
+)
 from jaxsvm._runtime.executors import Array, Scalar, diagonal, on_host
 from jaxsvm._runtime.programs import has_lost_xla, program
-from jaxsvm._runtime.resize import aligned_empty
+from jaxsvm._runtime.resize import aligned_empty, with_room
 from jaxsvm._solvers.portable import solve_portable
-from jaxsvm._solvers.steps import FIRST_GROUP, SECOND_GROUP, Block, solve_plain
+from jaxsvm._solvers.steps import (
+    FIRST_GROUP,
+    SECOND_GROUP,
+    Block,
+    solve_packed,
+    solve_plain,
+)
 
 Loop = Callable[[Array, Block], tuple[Array, Array]]
 INNER_LOOPS = ("auto", "plain", "portable", "fused")
 _LEAF_LINES = 9  # five of variables; the problems' gaps, tolerances and steps; and their layout
-_compiling: dict[str, Future[object]] = {}
+_ENTRIES = lax.GatherDimensionNumbers((), (0,), (0,))
+_compiling: dict[tuple[str, int], Future[object]] = {}  # by name and size
 
 
 def solve_block(
@@ -35,7 +48,8 @@ def solve_block(
 ) -> tuple[Array, Scalar]:
     """Cut the gap of a dual whose g is its p, to `tolerance` times `gap`. Returns β and the steps.
 
-    Everything travels as one table, since each argument of a call has its cost.
+    On the host, the plain loop also takes more rows than a working set has. Everything travels as
+    one table, since each argument of a call has its cost.
     """
     n = len(beta)
     lines = dual.p / gap, beta, dual.lower, dual.upper, 0 if dual.group is None else dual.group
@@ -49,33 +63,47 @@ def solve_block(
     return result[:n], result[-1]
 
 
-def compile_ahead(name: str) -> None:
-    """Nearly every fit needs the float32 leaf, so it compiles while the kernel's leaves do."""
-    if name not in _compiling and pool.count_threads() > 1 and current_device().is_cpu:
-        size = current_device().host_working_set
-        blank = np.zeros((size, size), "float32"), np.zeros((_LEAF_LINES, size))
-        _compiling[name] = pool.start(functools.partial(_leaf, name, *blank))
+def is_plain(name: str) -> bool:
+    return name == "plain" or (name == "auto" and current_device().is_cpu)
+
+
+def compile_ahead(name: str, n_rows: int) -> None:
+    """Compile the float32 leaf for a matrix of that many rows, while the kernel's leaves do."""
+    size = leaf_rows(n_rows if is_plain(name) else 1)
+    key = name, size
+    if key not in _compiling and pool.count_threads() > 1 and current_device().is_cpu:
+        blank = aligned_empty((size, size), "float32"), np.zeros((_LEAF_LINES, size))
+        _compiling[key] = pool.start(functools.partial(_leaf, name, *blank))
+
+
+def _call_leaf(name: str, square: Array, table: np.ndarray) -> np.ndarray:
+    ahead = _compiling.get((name, len(square)))
+    if ahead is not None and not (ahead.done() or has_lost_xla()):
+        ahead.exception()  # which waits; the call below would raise it again
+    return np.asarray(_leaf(name, square, table))
 
 
 def _solve_on_host(
     name: str, lines: Sequence[Any], n_groups: int, settings: Sequence[Any], values: Array
 ) -> tuple[Array, Scalar]:
     (n, *batch), size = lines[0].shape, current_device().host_working_set
-    if name in _compiling and not (_compiling[name].done() or has_lost_xla()):
-        _compiling[name].exception()  # which waits; the call below would raise it again
-    table = np.zeros((_LEAF_LINES, size))
     if not batch:
-        if len(values) < size:
-            values, given = _zeros(size, values.dtype), np.asarray(values)[:n, :n]
+        size, stride = leaf_rows(len(values)), len(values)
+        if stride < size and is_plain(name):
+            with pool.outside_python:  # a leaf may still be computing the values
+                values = with_room(np.asarray(values), size * size).reshape(size, size)
+        elif stride < size:
+            values, given, stride = _zeros(size, values.dtype), np.asarray(values)[:n, :n], size
             values[:n, :n] = given
+        table = np.zeros((_LEAF_LINES, size))
         for k, line in enumerate(lines):
             table[k, :n] = line
-        table[5:8, 0], table[8, :3] = settings, (n_groups, 1, n)
-        beta, steps = np.asarray(_leaf(name, values, table))
+        table[5:8, 0], table[8, :4] = settings, (n_groups, 1, n, stride)
+        beta, steps = _call_leaf(name, values, table)
         return beta[:n], steps[0]
 
     # The steps of a batch are in float32, and what they fail on is solved again alone.
-    square, most = _zeros(size, "float32"), size // n
+    square, most, table = _zeros(size, "float32"), size // n, np.zeros((_LEAF_LINES, size))
     diagonal_blocks = np.einsum(
         "iaib->iab", square[: most * n, : most * n].reshape(most, n, most, n)
     )
@@ -90,10 +118,10 @@ def _solve_on_host(
             vectors[part].reshape(-1, 5).T,
             scalars[:, part],
         )
-        table[8, :3] = n_groups, count, n
+        table[8, :4] = n_groups, count, n, size
         with pool.outside_python:
             diagonal_blocks[:count] = values[part]
-        result = np.asarray(_leaf(name, square, table))
+        result = _call_leaf(name, square, table)
         beta[part], steps[part] = result[0, : count * n].reshape(count, n), result[1, :count]
     return beta.T, steps
 
@@ -107,22 +135,21 @@ def _zeros(size: int, dtype: Any) -> np.ndarray:
 def _run(
     body: Callable[[Loop, Array, Array], Array], name: str, values: Array, table: Array
 ) -> Array:
-    name = name if name != "auto" else "plain" if current_device().is_cpu else "portable"
     if name == "fused":
         from jaxsvm._solvers.fused import solve_fused  # Pallas is slow to import
 
         return body(solve_fused, values, table)
-    if name == "portable":
+    if not is_plain(name):
         return body(solve_portable, values, table)
     return as_one_kernel(functools.partial(body, solve_plain), values, table)
 
 
-def _block(values: Array, lines: Sequence[Array], settings: Sequence[Array]) -> Block:
+def _block(own_values: Array, lines: Sequence[Array], settings: Sequence[Array]) -> Block:
     (g, beta, lower, upper, group), (n_groups, gap, tolerance, max_steps) = lines, settings
-    narrow = functools.partial(lax.convert_element_type, new_dtype=values.dtype)
+    narrow = functools.partial(lax.convert_element_type, new_dtype=own_values.dtype)
     return Block(
         g=narrow(lax.clamp(-1e15, g, 1e15)),
-        diagonal=diagonal(values),
+        diagonal=own_values,
         beta=beta,
         lower=lower,
         upper=upper,
@@ -137,18 +164,29 @@ def _block(values: Array, lines: Sequence[Array], settings: Sequence[Array]) -> 
 def _solve_one(solve: Loop, values: Array, table: Array) -> Array:
     """The new β, followed by the number of steps."""
     *lines, settings = table
-    beta, steps = solve(values, _block(values, lines, [settings[k] for k in range(4)]))
+    beta, steps = solve(values, _block(diagonal(values), lines, [settings[k] for k in range(4)]))
     return lax.concatenate([beta, steps.astype(float)[None]], 0)
 
 
 def _solve_in_turn(solve: Loop, values: Array, table: Array) -> Array:
-    """The new β above each problem's steps, for problems that lie along the diagonal."""
+    """The new β above each problem's steps, for problems that lie along the diagonal.
+
+    `values` is a square's flat memory, with the matrix at its start.
+    """
     *lines, gaps, tolerances, limits, layout = table
-    block, places = _block(values, lines, [layout[0]] * 4), jnp.arange(len(values))
+    size, numbers = len(gaps), lax.convert_element_type(layout, np.uint32)
+    places, count, n, stride = lax.iota(np.uint32, size), numbers[1], numbers[2], numbers[3]
+    starts = lax.min(places, stride - 1) * (stride + 1)
+    own_values = lax.gather(values, starts[:, None], _ENTRIES, (1,), mode="promise_in_bounds")
+    block = _block(own_values, lines, [layout[0]] * 4)
+    if solve is solve_plain:
+        solve = functools.partial(solve_packed, stride)
+    else:
+        values = values.reshape(size, size)
 
     def solve_next(k: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         beta, steps = results
-        is_own = (k * layout[2] <= places) & (places < (k + 1) * layout[2])
+        is_own = lax.div(places, n) == k
         own = block._replace(
             beta=beta,
             lower=jnp.where(is_own, block.lower, beta),
@@ -160,12 +198,12 @@ def _solve_in_turn(solve: Loop, values: Array, table: Array) -> Array:
         beta, taken = solve(values, own)
         return beta, jnp.where(places == k, taken, steps)
 
-    count = layout[1].astype("uint32")
     return jnp.stack(lax.fori_loop(np.uint32(0), count, solve_next, (block.beta, block.beta * 0)))
 
 
 def _inner_loop(name: str, values: Array, table: Array) -> Array:
-    return _run(_solve_in_turn, name, values, table)
+    # A native loop that reshapes the square itself is not vectorised.
+    return _run(_solve_in_turn, name, values.ravel(), table)
 
 
 _leaf = program(_inner_loop, 0)

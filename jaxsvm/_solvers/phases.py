@@ -116,11 +116,23 @@ def solve(
 
     def step(state: State) -> State:
         state = one_round(gram, dual, solver, state)
+        if on_host(state.phase) and state.phase == CHECK and state.method == FAST:
+            state = _proven_without_check(gram, dual, solver, state)
         if report is not None:
             report(state)
         return state
 
     return loop(lambda state: state.phase != DONE, step, state)
+
+
+def _proven_without_check(gram: Gram, dual: Dual, solver: Solver, state: State) -> State:
+    """The state, DONE if a sharper bound shows that it has converged."""
+    if (estimate := bounds.sharpened(gram, dual, state.beta, state.survey)) is None:
+        return state
+    survey = bounds.survey_of(gram, dual, solver.tol, state.beta, estimate)
+    if not survey.is_proven:
+        return state
+    return state._replace(estimate=estimate, survey=survey, phase=DONE, status=Status.CONVERGED)
 
 
 def one_round(

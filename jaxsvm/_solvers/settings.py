@@ -39,8 +39,8 @@ class Solver(Record):
     def step_limit(self, n_variables: int) -> Scalar:
         return max(2e7, 2e3 * n_variables) if self.max_iter is None else self.max_iter
 
-    def compile_ahead(self) -> None:
-        """Start to compile what the host will need, whatever the problem."""
+    def compile_ahead(self, n_stored: int = 1) -> None:
+        """Start to compile what the host will need, given the rows that a problem will store."""
 
     def wants_matrix(self, entry_cost: float, n_problems: float) -> bool:
         """Whether the whole float32 Gram matrix is worth storing for that many fits of its size."""
@@ -81,8 +81,8 @@ class SMO(Solver):
         if self.inner_loop not in INNER_LOOPS:
             raise ValueError(f"inner_loop must be one of {INNER_LOOPS}; got {self.inner_loop!r}.")
 
-    def compile_ahead(self) -> None:
-        compile_ahead(self.inner_loop)
+    def compile_ahead(self, n_stored: int = 1) -> None:
+        compile_ahead(self.inner_loop, n_stored)
 
     def wants_matrix(self, entry_cost: float, n_problems: float) -> bool:
         # A fit computes about as many entries as the matrix has, and storing one costs 1 ns.

@@ -7,10 +7,11 @@ sets of a few hundred variables. The other rows then catch up from the net chang
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm._gram.matrix import Matrix
+from jaxsvm._gram.matrix import Matrix, Stored
 from jaxsvm._qp.dual import Dual
 from jaxsvm._runtime.device import current_device, round_up
 from jaxsvm._runtime.executors import (
@@ -21,13 +22,15 @@ from jaxsvm._runtime.executors import (
     loop,
     namespace,
     on_host,
+    only,
     put,
+    scattered,
     take,
     unless_idle,
 )  # fmt: skip
 from jaxsvm._runtime.programs import program
 from jaxsvm._runtime.resize import resized
-from jaxsvm._solvers.inner_loop import solve_block
+from jaxsvm._solvers.inner_loop import is_plain, solve_block
 from jaxsvm._solvers.working_set import (
     Goal,
     Move,
@@ -46,6 +49,7 @@ _OVERSHOOT = 0.7  # parts aim below the tolerance, so that the whole need not re
 _ACTIVE_SHARE, _LARGEST_SHARE = 1 / 6, 0.6  # of the variables: at first, and to be worth shrinking
 _ROOM_PER_FREE = 1.5  # places in an active set for each free variable
 _STORED_ACTIVE_SET = 2048  # variables, where a set costs the square of its size
+_TWIN_CUT = 0.3  # of the gap, before each row chooses between its two variables again
 _PASS_CUT = 0.05  # of the gap
 _DEAR_BLOCK = 1.2  # nanoseconds an entry
 _STEP_WORK = 250  # nanoseconds
@@ -64,6 +68,9 @@ def first_active_set(dual: Dual) -> Array | None:
 
 def smo_round(inner_loop: str, whole: Part, goal: Goal, active_set: Array | None) -> Move:
     dual, minimum = whole.dual, namespace(whole.beta).minimum
+    is_large = on_host(whole.beta) and len(dual) > current_device().host_working_set
+    if is_large and is_plain(inner_loop) and whole.matrix.in_memory():
+        return _round_in_place(inner_loop, whole, goal)._replace(carry=active_set)
     if active_set is None or not (size := _active_size(whole, len(active_set))):
         gap = largest(_DEEPEST_CUT * whole.gap, 0.9 * goal.gap)
         move = _solve(inner_loop, whole, Goal(gap, minimum(goal.max_steps, 5 * len(dual) + 4000)))
@@ -158,6 +165,28 @@ def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False)
         end.work,
         update=None if end.travel is None else (end.g - dual.p, end.travel),
     )
+
+
+def _round_in_place(inner_loop: str, whole: Part, goal: Goal) -> Move:
+    """Steps on a variable of every row at once, each at its row's place in the stored matrix."""
+    matrix, dual, beta, _ = whole
+    values, places = matrix.in_memory()  # type: ignore[misc]
+
+    def spread(vector: Array) -> Array:
+        return scattered(vector, places, len(places), len(values)) if np.ndim(vector) else vector
+
+    def improve(part: Part) -> Move:
+        cut = _DEEPEST_CUT if dual.copies == 1 else _TWIN_CUT
+        stored = Part(Stored(values), jax.tree.map(spread, part.dual), spread(part.beta), part.gap)
+        max_steps = min(goal.max_steps, 5 * len(places))
+        move = _solve_working_set(inner_loop, stored, Goal(0.9 * goal.gap, max_steps), cut)
+        return Move(move.beta[places], move.steps, _STEP_WORK * move.steps * len(values) / 512)
+
+    if dual.copies == 1:
+        return improve(whole)
+    pull: Array = np.maximum(only(dual.p, beta < dual.upper), only(-dual.p, beta > dual.lower))
+    move = improve_part(whole, 2 * np.arange(len(places)) + (pull[1::2] > pull[0::2]), improve)
+    return move._replace(beta=dual.without_opposites(move.beta))
 
 
 def _solve_compiled(inner_loop: str, active: Part, goal: Goal) -> Move:

@@ -181,3 +181,16 @@ MASKED = Lanes(
 
 def solve_plain(matrix: Array, block: Block) -> tuple[Array, Array]:
     return run_steps(INDEXED, lambda i: _get(matrix, i), block)
+
+
+def solve_packed(n_rows: Array, memory: Array, block: Block) -> tuple[Array, Array]:
+    """`solve_plain` for the matrix of `n_rows` at the start of a larger square's flat memory.
+
+    What follows a row's end reaches only spare variables, and those read the last row.
+    """
+
+    def row(i: Array) -> Array:
+        start = lax.min(i, n_rows - 1) * n_rows
+        return lax.dynamic_slice_in_dim(memory, start, len(block.g), allow_negative_indices=False)
+
+    return run_steps(INDEXED, row, block)

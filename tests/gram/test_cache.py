@@ -18,7 +18,7 @@ def test_cached_products_are_right_before_and_after_the_cache_fills(x64):
     X = random.normal(size=(2000, 300))
     gram = Gram.create(widened_on_host(kernel), DenseRows(X), np.ones(len(X), bool), store=False)
     memory = np.empty(3 * 700 * len(X) // 2, np.float32)  # two thirds of it hold 700 rows
-    cache, kept = Cached.if_it_pays(gram.fast, lambda: memory), []
+    cache, kept = Cached(gram.fast, memory), []
     for _ in range(6):
         columns = random.integers(0, len(X), 300).astype(np.int32)
         weights = random.normal(size=300) * (random.random(300) < 0.8)
