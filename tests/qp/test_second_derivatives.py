@@ -23,10 +23,22 @@ CASES = {
 DIRECTION = np.array([0.5, -0.25])
 
 
-@pytest.fixture(params=[False, True], ids=["32-bit", "64-bit"])
+@pytest.fixture
 def rtol(request):
     with jax.enable_x64(request.param):
         yield 1e-4 if request.param else 1e-3
+
+
+def in_both_modes(*usual):
+    """Every case with the 64-bit flag off and on. Those that are not listed are exhaustive."""
+    labels = {(name, bits): f"{name}-{bits}" for name in CASES for bits in (32, 64)}
+    cases = [
+        pytest.param(
+            name, bits == 64, id=label, marks=[pytest.mark.exhaustive] * (label not in usual)
+        )
+        for (name, bits), label in labels.items()
+    ]
+    return pytest.mark.parametrize(("name", "rtol"), cases, indirect=["rtol"])
 
 
 def loss(name, point, data=None):
@@ -51,27 +63,27 @@ def assert_close(actual, expected, rtol):
     np.testing.assert_allclose(actual, expected, rtol, atol=rtol * 0.01 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", CASES)
+@in_both_modes("svc-32", "nu_svc-64", "svr-64", "nu_svr-32", "one_class-32", "multiclass-64")
 def test_the_hessian(name, rtol):
     function, point, _, hessian = case(name)
     assert_close(jax.hessian(function)(point), hessian, rtol)
 
 
-@pytest.mark.parametrize("name", CASES)
+@in_both_modes("svc-64", "nu_svc-32", "svr-32", "nu_svr-64", "one_class-64")
 def test_a_gradient_of_a_gradient(name, rtol):
     function, point, _, hessian = case(name)
     actual = jax.grad(lambda point: jax.grad(function)(point) @ DIRECTION)(point)
     assert_close(actual, hessian @ DIRECTION, rtol)
 
 
-@pytest.mark.parametrize("name", CASES)
+@in_both_modes("svc-32", "svc-64", "nu_svr-32", "nu_svr-64")
 def test_a_gradient_around_value_and_grad(name, rtol):
     function, point, gradient, _ = case(name)
     actual = jax.grad(lambda point: jax.value_and_grad(function)(point)[0])(point)
     assert_close(actual, gradient, rtol)
 
 
-@pytest.mark.parametrize("name", CASES)
+@in_both_modes("svc-32", "svc-64", "nu_svr-32", "nu_svr-64")
 def test_a_stopped_gradient_inside_a_gradient(name, rtol):
     function, point, gradient, _ = case(name)
 

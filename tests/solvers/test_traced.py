@@ -21,6 +21,11 @@ STORED, CHECKED, SHRUNK = SIZES = 300, 1100, 5200
 KERNEL = js.RBF(2.0)
 
 
+def sizes(*usual):
+    """Every size, of which the others are exhaustive."""
+    return [pytest.param(n, marks=[] if n in usual else pytest.mark.exhaustive) for n in SIZES]
+
+
 @pytest.fixture(autouse=True)
 def _flag_on(x64):
     """So that arguments of `jit` keep their digits. One test turns it off again."""
@@ -104,7 +109,7 @@ def test_other_formulations_with_weights_and_the_64_bit_flag_off(name, n):
     assert_contract(name, KERNEL, X, y, model, weight=weight)
 
 
-@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("n", sizes(CHECKED))
 def test_a_warm_start(n):
     X, y = problem(n=n)
     cold, refit = js.fit_svc(KERNEL, X, y, 3.0), jax.jit(js.fit_svc)
@@ -113,7 +118,7 @@ def test_a_warm_start(n):
         assert_contract("svc", KERNEL, X, y, refit(KERNEL, X, y, C, init=cold), C=C)
 
 
-@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("n", sizes(CHECKED))
 def test_sparse_rows(n):
     random = np.random.default_rng(0)
     X = random.normal(size=(n, 12)) * (random.random((n, 12)) < 0.3)
@@ -130,7 +135,7 @@ def test_a_precomputed_kernel(name, n):
     assert_contract(name, js.Precomputed(), K, y, model)
 
 
-@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("n", sizes(STORED, SHRUNK))
 def test_class_pairs(n):
     X, labels = problem("multiclass", n=n * 3 // 2)
     model = jax.jit(lambda X: js.fit_multiclass(KERNEL, X, labels, 3.0))(X)
