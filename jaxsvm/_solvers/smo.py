@@ -50,6 +50,7 @@ _ACTIVE_SHARE, _LARGEST_SHARE = 1 / 6, 0.6  # of the variables: at first, and to
 _ROOM_PER_FREE = 1.5  # places in an active set for each free variable
 _STORED_ACTIVE_SET = 2048  # variables, where a set costs the square of its size
 _TWIN_CUT = 0.3  # of the gap, before each row chooses between its two variables again
+_FREE_PER_OPPOSITE = 10  # beyond it, rounds on one variable of each row are too many
 _PASS_CUT = 0.05  # of the gap
 _DEAR_BLOCK = 1.2  # nanoseconds an entry
 _STEP_WORK = 250  # nanoseconds
@@ -69,7 +70,8 @@ def first_active_set(dual: Dual) -> Array | None:
 def smo_round(inner_loop: str, whole: Part, goal: Goal, active_set: Array | None) -> Move:
     dual, minimum = whole.dual, namespace(whole.beta).minimum
     is_large = on_host(whole.beta) and len(dual) > current_device().host_working_set
-    if is_large and is_plain(inner_loop) and whole.matrix.in_memory():
+    is_in_memory = is_large and is_plain(inner_loop) and whole.matrix.in_memory()
+    if is_in_memory and not _needs_both_twins(dual, whole.beta):
         return _round_in_place(inner_loop, whole, goal)._replace(carry=active_set)
     if active_set is None or not (size := _active_size(whole, len(active_set))):
         gap = largest(_DEEPEST_CUT * whole.gap, 0.9 * goal.gap)
@@ -165,6 +167,18 @@ def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False)
         end.work,
         update=None if end.travel is None else (end.g - dual.p, end.travel),
     )
+
+
+def _needs_both_twins(dual: Dual, beta: Array) -> bool:
+    """Whether a few rows hold the part of ν-SVR's sums that the others have yet to take.
+
+    Such a row's two variables must shrink together. Taking turns, they would need several rounds
+    for each free variable that the row supplies.
+    """
+    if dual.copies == 1 or dual.group is None:
+        return False
+    n_opposites = np.count_nonzero((beta[0::2] != 0) & (beta[1::2] != 0))
+    return bool(0 < _FREE_PER_OPPOSITE * n_opposites < np.count_nonzero(dual.is_free(beta)))
 
 
 def _round_in_place(inner_loop: str, whole: Part, goal: Goal) -> Move:

@@ -39,6 +39,15 @@ def test_each_formulation_meets_the_contract(name, kernel, calls):
     assert calls
 
 
+def test_a_small_nu_with_a_large_c_takes_few_rounds(calls):
+    """The first point puts both of ν-SVR's sums on one row."""
+    rows, kernel = np.random.default_rng(3).normal(size=(600, 300)), js.RBF(1 / 300)
+    y, settings = TARGETS[:600], {"C": 1000.0, "nu": 0.002}
+    model = js.fit_nu_svr(kernel, rows, y, **settings)
+    reference.assert_optimal("nu_svr", kernel, rows, y, model.exact_coef, **settings)
+    assert 0 < len(calls) < 50
+
+
 def test_class_pairs_of_sparse_rows_agree_with_libsvm(calls):
     from sklearn.svm import SVC
 
