@@ -14,6 +14,8 @@ from sklearn.base import clone, is_classifier
 from jaxsvm._fit import faults
 from jaxsvm._fit.pipeline import Group, Path
 from jaxsvm._fit.results import Solved
+from jaxsvm._fit.training import Trained
+from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import Status, is_failure
 from jaxsvm._sklearn.drafts import Data, Draft, Outputs
 from jaxsvm._sklearn.grid_results import Place
@@ -27,6 +29,7 @@ from jaxsvm._sklearn.grid_tables import (
 )
 
 Fail = Callable[[Place, Exception], None]
+_FEWEST_TO_STACK = 3  # fits; a stack needs float64, where one fit's labels need only float32
 
 
 class Candidate(NamedTuple):
@@ -95,6 +98,12 @@ class Fitted(NamedTuple):
     seconds: float
 
 
+class _Fit(NamedTuple):
+    cell: Cell
+    solved: Solved
+    trained: Trained
+
+
 def plan(
     candidates: list[Candidate],
     inputs: Inputs,
@@ -161,24 +170,47 @@ def _groups(
     for (key, *_), cells in paths.items():
         cells.sort(key=lambda cell: jax.tree.leaves(cell.draft.formulation))
         formulations = [cell.draft.formulation for cell in cells]
-        groups[key].paths.append(Path(cells[0].data.targets.weight, formulations, cells, _deliver))
+        deliver = functools.partial(_deliver, cells[-1], [])
+        groups[key].paths.append(Path(cells[0].data.targets.weight, formulations, cells, deliver))
     return [group._replace(n_alike=n_tables * len(groups)) for group in groups.values()]
 
 
-def _deliver(cell: Cell, solved: Solved) -> Fitted:
-    training, trained, seconds = solved.training, solved.finish(), solved.seconds
+def _deliver(last: Cell, waiting: list[_Fit], cell: Cell, solved: Solved) -> list[Fitted]:
+    """The fits that are ready. Those of one task wait for the path's last, to be scored with it."""
+    trained = solved.finish()
     if is_failure(status := Status(trained.info.status)):
-        given = cell.draft.training(training.kernel, cell.data)
-        return Fitted(cell, status, ValueError(faults.describe(status, given)), seconds)
-    predictor = solved.predictor(trained)
-    compute = predictor.values_for_labels if cell.needs_only_labels else predictor.values
-    svm = cell.draft.stand_in(cell.data)
-    outputs = predictor.in_parts(
-        lambda rows: Outputs.of(svm, compute(rows), cell.needs_only_labels),
-        training.rows.take(cell.scored),
-        cell.draft.solver.megabytes,
-    )
-    return Fitted(cell, status, outputs, seconds)
+        given = cell.draft.training(solved.training.kernel, cell.data)
+        error = ValueError(faults.describe(status, given))
+        ready = [Fitted(cell, status, error, solved.seconds)]
+    else:
+        ready = []
+        waiting.append(_Fit(cell, solved, trained))
+    if cell is last or solved.training.n_classes or solved.training.kernel.is_factored:
+        is_shared = len(waiting) >= _FEWEST_TO_STACK
+        for fits in [waiting] if is_shared else [[fit] for fit in waiting]:
+            ready += _with_outputs(fits)
+        waiting.clear()
+    return ready
+
+
+def _with_outputs(fits: list[_Fit]) -> list[Fitted]:
+    """Several fits of a path share the kernel's values at the scored rows."""
+    cell, solved, trained = fits[0]
+    if is_stacked := len(fits) > 1:
+        trained = jax.tree.map(lambda *x: np.stack(x), *(fit.trained for fit in fits))
+    predictor, svm = solved.predictor(trained), cell.draft.stand_in(cell.data)
+
+    def outputs(rows: Rows) -> list[Outputs]:
+        values = (predictor.values_for_labels if cell.needs_only_labels else predictor.values)(rows)
+        lines = values.T if is_stacked else [values]
+        return [Outputs.of(svm, line, cell.needs_only_labels) for line in lines]
+
+    queries = solved.training.rows.take(cell.scored)
+    found = predictor.in_parts(outputs, queries, cell.draft.solver.megabytes)
+    return [
+        Fitted(fit.cell, Status(fit.trained.info.status), own, fit.solved.seconds)
+        for fit, own in zip(fits, found, strict=True)
+    ]
 
 
 def _contents(tree: Any) -> Any:

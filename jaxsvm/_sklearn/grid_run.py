@@ -57,7 +57,8 @@ def cross_validate(
     groups = plan(candidates, inputs, splits, with_train, scoring.needs_only_labels, fail)
     for result in solve_groups(groups, n_threads, devices):
         if not isinstance(result, Failure):
-            score(result)
+            for fitted in result:
+                score(fitted)
             continue
         for cell in result.path.tags:
             fail(cell.place, result.error)
