@@ -53,7 +53,7 @@ def compiled_instead(card: Card, sizes: list[float]) -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         for module, name, n_static, phase in [
-            (sources, "_open", 2, None),
+            (sources, "_open", 3, None),
             (lanes, "_begin", 1, phases.START),
             (lanes, "_advance", 1, phases.DONE),
         ]:
