@@ -39,15 +39,21 @@ def pair_numbers(n_classes: int) -> np.ndarray:
     return table
 
 
+def is_second(n_classes: int) -> np.ndarray:
+    """(classes, classes − 1): whether a class is the second of that line's pair."""
+    return np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
+
+
 def pair_values(per_class: Array) -> Array:
     """(pairs, ...) from each class's sums, which are (classes, classes − 1, ...)."""
     lines = per_class.reshape(len(per_class) * (len(per_class) - 1), *per_class.shape[2:])
-    first, second = _lines_of_pairs(len(per_class))
+    first, second = lines_of_pairs(len(per_class))
     return take(lines, first) + take(lines, second)
 
 
 @functools.lru_cache(maxsize=4)
-def _lines_of_pairs(k: int) -> tuple[np.ndarray, np.ndarray]:
+def lines_of_pairs(k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's two places in the flattened (classes, classes − 1)."""
     first, second = class_pairs(k)
     return first * (k - 1) + second - 1, second * (k - 1) + first
 
@@ -58,9 +64,8 @@ def class_scores(values: Array, n_classes: int | None) -> Array:
     """(..., classes): −log(1 + Σ exp(−2m)), over a class's margins m against the others."""
     if not n_classes:
         return jax.nn.log_sigmoid(_SLOPE * jnp.stack([-values, values], axis=-1))
-    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
     values = values[..., pair_numbers(n_classes)]
-    worst = jax.nn.logsumexp(_SLOPE * jnp.where(is_second, values, -values), axis=-1)
+    worst = jax.nn.logsumexp(_SLOPE * jnp.where(is_second(n_classes), values, -values), axis=-1)
     return -jax.nn.softplus(worst)
 
 
@@ -80,5 +85,4 @@ def wins(as_first: Array, as_second: Array, n_classes: int) -> Array:
 
 @functools.lru_cache(maxsize=4)
 def _places_of_wins(n_classes: int) -> np.ndarray:
-    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
-    return pair_numbers(n_classes) + len(class_pairs(n_classes)[0]) * is_second
+    return pair_numbers(n_classes) + len(class_pairs(n_classes)[0]) * is_second(n_classes)

@@ -113,9 +113,8 @@ class HostSource:
         """A thread's problems use the same memory in turn, since fresh pages are slow to touch."""
         if not hasattr(self._of_thread, "memory"):
             size = min(int(0.75 * megabytes * 2**18), 2 * leaf_rows(len(self._gram.precise)) ** 2)
-            self._of_thread.memory = aligned_empty(
-                (size,), np.float32
-            )  # what is not written is free
+            # What is never written is free.
+            self._of_thread.memory = aligned_empty((size,), np.float32)
         return self._of_thread.memory
 
 

@@ -74,8 +74,8 @@ class Cached(Matrix):
     def holds(self, rows: Array) -> bool:
         return bool(np.all(self._slot_of[rows] >= 0))
 
-    def dense(self, out: np.ndarray | None = None) -> Array:
-        return self._matrix.dense(out)
+    def dense(self) -> Array:
+        return self._matrix.dense()
 
     def slots(self, rows: Array) -> Array:
         """Where the rows are kept, once those that fit are added; −1 for the others."""

@@ -14,8 +14,8 @@ from jaxsvm._kernels.rows import Rows, Term
 from jaxsvm._runtime.executors import Array, namespace, on_host, take
 
 _PAIRWISE_ELEMENTS = 2**21  # the most of an n × m × d array that a user's kernel holds
-_WIDE = 256  # features
 _HOST_ELEMENTS = 2**16  # and the most that NumPy works on at a time
+_WIDE = 256  # features
 
 
 class DenseRows(Rows):

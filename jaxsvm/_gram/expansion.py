@@ -10,7 +10,8 @@ import numpy as np
 from jaxsvm._gram import forms, leaves, tiles
 from jaxsvm._gram.dense import matmul
 from jaxsvm._gram.tiles import Tiling
-from jaxsvm._kernels.base import Direct, Kernel
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.direct import Direct
 from jaxsvm._kernels.mapped import maps_rows
 from jaxsvm._kernels.rows import Prepared, Rows, first_rows
 from jaxsvm._runtime.device import current_device

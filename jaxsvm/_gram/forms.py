@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxsvm._gram.tiles import slice_rows
-from jaxsvm._kernels.base import Direct, Guarded, Kernel
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._kernels.direct import Direct, Guarded
 from jaxsvm._kernels.rows import Prepared, Rows, map_rows, split_rows
 from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host, take

@@ -76,8 +76,7 @@ class Matrix:
         """The matrix of every shard's rows."""
         return self
 
-    def dense(self, out: np.ndarray | None = None) -> Array:
-        """All its entries. The host may give them a place."""
+    def dense(self) -> Array:
         raise NotImplementedError
 
     def with_block[T](self, use: Callable[[Array], T]) -> T:
@@ -147,6 +146,7 @@ class Computed(Matrix, Record):
         return in_safe_form(self.kernel, left, right, self.centre, use)
 
     def dense(self, out: np.ndarray | None = None) -> Array:
+        """All its entries. The host may give them a place."""
         rows = self.rows_at(None)
         return self._apply(functools.partial(leaves.block, dtype=self.dtype, out=out), rows, rows)
 
@@ -233,9 +233,9 @@ class Stored(Matrix, Record):
             return Stored(self.values, index, None, self.dtype)
         return Stored(gather_block(self.values, index, index), dtype=self.dtype)
 
-    def dense(self, out: np.ndarray | None = None) -> Array:
+    def dense(self) -> Array:
         index = self.index
-        values = self.values if index is None else gather_block(self.values, index, index, out)
+        values = self.values if index is None else gather_block(self.values, index, index)
         return values if self.dtype in (None, values.dtype) else values.astype(self.dtype)
 
     def with_block[T](self, use: Callable[[Array], T]) -> T:

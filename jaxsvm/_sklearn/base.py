@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm._fit.faults import needs_non_negative_features
 from jaxsvm._fit.formulations import Formulation
-from jaxsvm._fit.multiclass import class_pairs
+from jaxsvm._fit.multiclass import lines_of_pairs
 from jaxsvm._kernels.base import Kernel, is_kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES, Linear
 from jaxsvm._qp.status import Status
@@ -153,8 +153,8 @@ class BaseSVM(HasDevices):
             ends = itertools.pairwise([0, *np.cumsum(self.n_support_)])
             parts = [coef[:, a:b] @ vectors[a:b] for a, b in ends]
             stacked = sp.vstack(parts, "csr") if sp.issparse(vectors) else np.vstack(parts)
-            first, second = class_pairs(k)
-            weights = stacked[first * (k - 1) + second - 1] + stacked[second * (k - 1) + first]
+            first, second = lines_of_pairs(k)
+            weights = stacked[first] + stacked[second]
         else:
             weights = coef @ vectors
         if sp.issparse(weights):

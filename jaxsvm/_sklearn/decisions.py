@@ -5,7 +5,7 @@ Values are (...,) for two classes, positive for the second; and (..., pairs) for
 
 import numpy as np
 
-from jaxsvm._fit.multiclass import count_votes, pair_numbers
+from jaxsvm._fit.multiclass import count_votes, is_second, pair_numbers
 
 
 def winners(values: np.ndarray, n_classes: int, break_ties: bool = False) -> np.ndarray:
@@ -17,8 +17,7 @@ def winners(values: np.ndarray, n_classes: int, break_ties: bool = False) -> np.
 
 def one_versus_rest(values: np.ndarray, n_classes: int) -> np.ndarray:
     """Each class's votes, plus its summed decision values squeezed into (−1/3, 1/3)."""
-    is_second = np.arange(n_classes - 1) < np.arange(n_classes)[:, None]
     confidence = np.einsum(
-        "...ck,ck->...c", values[..., pair_numbers(n_classes)], 1 - 2 * is_second
+        "...ck,ck->...c", values[..., pair_numbers(n_classes)], 1 - 2 * is_second(n_classes)
     )
     return count_votes(values, n_classes) + confidence / (3 * (np.abs(confidence) + 1))

@@ -34,7 +34,7 @@ class _Blocks(Matrix):
     def entry_cost(self) -> float:
         return 0.0
 
-    def dense(self, out: np.ndarray | None = None) -> Array:
+    def dense(self) -> Array:
         return self._values
 
     def multiply(

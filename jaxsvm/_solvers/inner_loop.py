@@ -144,12 +144,12 @@ def _run(
     return as_one_kernel(functools.partial(body, solve_plain), values, table)
 
 
-def _block(own_values: Array, lines: Sequence[Array], settings: Sequence[Array]) -> Block:
+def _block(diagonal_entries: Array, lines: Sequence[Array], settings: Sequence[Array]) -> Block:
     (g, beta, lower, upper, group), (n_groups, gap, tolerance, max_steps) = lines, settings
-    narrow = functools.partial(lax.convert_element_type, new_dtype=own_values.dtype)
+    narrow = functools.partial(lax.convert_element_type, new_dtype=diagonal_entries.dtype)
     return Block(
         g=narrow(lax.clamp(-1e15, g, 1e15)),
-        diagonal=own_values,
+        diagonal=diagonal_entries,
         beta=beta,
         lower=lower,
         upper=upper,
@@ -177,8 +177,8 @@ def _solve_in_turn(solve: Loop, values: Array, table: Array) -> Array:
     size, numbers = len(gaps), lax.convert_element_type(layout, np.uint32)
     places, count, n, stride = lax.iota(np.uint32, size), numbers[1], numbers[2], numbers[3]
     starts = lax.min(places, stride - 1) * (stride + 1)
-    own_values = lax.gather(values, starts[:, None], _ENTRIES, (1,), mode="promise_in_bounds")
-    block = _block(own_values, lines, [layout[0]] * 4)
+    diagonal_entries = lax.gather(values, starts[:, None], _ENTRIES, (1,), mode="promise_in_bounds")
+    block = _block(diagonal_entries, lines, [layout[0]] * 4)
     if solve is solve_plain:
         solve = functools.partial(solve_packed, stride)
     else:

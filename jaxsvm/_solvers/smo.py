@@ -1,7 +1,8 @@
 """Working-set SMO with shrinking.
 
 A round shrinks a large problem to an active set and works on that alone, through passes on working
-sets of a few hundred variables. The other rows then catch up from the net change.
+sets of a few hundred variables. The other rows then catch up from the net change. A small
+matrix that the host has stored needs neither set.
 """
 
 import functools
