@@ -25,8 +25,8 @@ def needs_non_negative_features(kernel: Kernel) -> bool:
 
 def of_rows(kernel: Kernel, rows: Rows) -> Scalar:
     values = rows.entries
-    if on_host(values):  # no copy
-        is_finite = np.isfinite(values.min(initial=0)) & np.isfinite(values.max(initial=0))
+    if on_host(values):  # no copy, and a second pass only if the sum overflows
+        is_finite = np.isfinite(values.sum()) or np.isfinite([values.min(), values.max()]).all()
     else:
         is_finite = (values * 0).sum() == 0
     is_negative = needs_non_negative_features(kernel) and kernel.has_negative_feature(rows)

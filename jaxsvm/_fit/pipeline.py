@@ -154,7 +154,9 @@ def _jobs(
     is_batched = (
         training.n_classes and solver.takes_batches and n_rows <= k * small_pairs.LARGEST_CLASS
     )
-    store = size <= half and not (sharding.axes or is_batched)
+    if is_batched and not small_pairs.gain_from_matrix(training, len(paths), budget / n_threads):
+        size = np.inf
+    store = size <= half and not sharding.axes
     if not sharding.axes:
         with pool.float64_mode(device):
             n_own = round(max(shares) * n_rows * 2 / k)
@@ -198,8 +200,8 @@ def _jobs(
             continue
         sizes = run.tasks.sizes()
         is_single = np.ones(len(sizes), bool)
-        if source.takes_batches and training.n_classes and solver.takes_batches:
-            for batch, window in small_pairs.batches(run.tasks, megabytes):
+        if isinstance(source, HostSource) and training.n_classes and solver.takes_batches:
+            for batch, window in source.batches(run.tasks, megabytes, device):
                 is_single[batch] = False
                 job = functools.partial(solve, [_Track(run, batch)], window)
                 yield from [job, *[None] * is_alone]

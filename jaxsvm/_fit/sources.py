@@ -1,29 +1,32 @@
 """A kernel on its rows, prepared once for many problems, with the executor that solves them."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm._fit import faults
+from jaxsvm._fit import faults, small_pairs
 from jaxsvm._fit.small_pairs import Window
+from jaxsvm._fit.training import Tasks
 from jaxsvm._gram import leaves
-from jaxsvm._gram.cache import is_stored_whole, kept_if_it_pays
+from jaxsvm._gram.cache import is_worth_keeping, kept_if_it_pays
 from jaxsvm._gram.gram import Gram
 from jaxsvm._gram.padded import Padded
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import NO_FAULT
-from jaxsvm._runtime.device import bucket, current_device, leaf_rows, round_up
+from jaxsvm._runtime import pool
+from jaxsvm._runtime.device import bucket, current_device, round_up
 from jaxsvm._runtime.executors import Array, Scalar
 from jaxsvm._runtime.float64 import widened
 from jaxsvm._runtime.members import count_lanes
 from jaxsvm._runtime.programs import program
-from jaxsvm._runtime.resize import aligned_empty
+from jaxsvm._runtime.resize import empty_for_leaf
 from jaxsvm._runtime.shards import RowSharding, Shards
 from jaxsvm._solvers import lanes, phases
 from jaxsvm._solvers.batches import solve_batch
@@ -51,14 +54,12 @@ def rows_in_memory(kernel: Kernel, rows: Rows, n_own: int, is_stored: bool) -> i
     """Those of the matrix that the inner loop is likely to get, for a problem of `n_own` rows."""
     cost = leaves.entry_cost(kernel, rows)
     n = len(rows) if is_stored and 2 * n_own > len(rows) else n_own
-    is_whole = is_stored_whole(1 if is_stored else n, cost) and n <= current_device().stored_rows
-    return n if is_whole else 1
+    is_kept = is_worth_keeping(kernel, 1 if is_stored else n, cost)
+    return min(n, current_device().stored_rows) if is_kept else 1
 
 
 class HostSource:
     """NumPy keeps the books of one problem, or a batch of small ones, around compiled leaves."""
-
-    takes_batches = True
 
     def __init__(
         self, kernel: Kernel, rows: Rows, used: np.ndarray, store: bool, compiled_size: int = 0
@@ -75,6 +76,16 @@ class HostSource:
     def count_lanes(self, n_rows: int) -> int:
         return 1
 
+    def batches(
+        self, tasks: Tasks, megabytes: float, device: Any
+    ) -> Iterator[tuple[np.ndarray, Window]]:
+        for numbers, window in small_pairs.batches(self._gram, tasks, megabytes):
+            # The caller has every core for this, and a worker only one. What fails here fails
+            # again there, where it is reported.
+            with contextlib.suppress(Exception), pool.float64_mode(device):
+                window.values("float64" if self._gram.scales is None else "float32")
+            yield numbers, window
+
     def solver_for(
         self, solver: Solver, report: Report, window: Window | None = None
     ) -> Callable[[list[Problem]], list[State]]:
@@ -84,18 +95,19 @@ class HostSource:
         """
         kept: dict[str, Any] = {}
 
-        def alone(problem: Problem, gram: Gram | None = None) -> State:
+        def alone(problem: Problem, steps: Scalar, gram: Gram | None = None) -> State:
             gram = gram or self._gram.take(problem.rows)  # type: ignore[arg-type]
             state = phases.begin(gram, problem.dual, solver, problem.start, problem.fault)
             if "state" in kept and gram is kept["gram"]:
                 state = phases.resumed(gram, problem.dual, solver, state, kept["state"])
-            return phases.solve(gram, problem.dual, solver, state, report=report)
+            return phases.solve(gram, problem.dual, solver, state._replace(steps=steps), report)
 
         def solve(problems: list[Problem]) -> list[State]:
             [problem] = problems
             if window is not None:
                 if not kept:
-                    kept["blocks"] = window.blocks(self._gram.precise, problem.rows.T)  # type: ignore[union-attr]
+                    lists: Any = problem.rows
+                    kept["blocks"] = functools.cache(functools.partial(window.blocks, lists.T))
                 return [solve_batch(self._gram, kept["blocks"], problem, solver, alone)]
             if not kept:
                 gram = self._gram if problem.rows is None else self._gram.take(problem.rows)
@@ -104,7 +116,7 @@ class HostSource:
                 if fast is gram.fast and self._compiled_size / 2 < len(fast) <= self._compiled_size:
                     fast = Padded(fast, self._compiled_size)
                 kept["gram"] = gram.replace(fast=fast)
-            kept["state"] = alone(problem, kept["gram"])
+            kept["state"] = alone(problem, np.float64(0), kept["gram"])
             return [kept["state"]]
 
         return solve
@@ -112,9 +124,9 @@ class HostSource:
     def _cache_memory(self, megabytes: float) -> np.ndarray:
         """A thread's problems use the same memory in turn, since fresh pages are slow to touch."""
         if not hasattr(self._of_thread, "memory"):
-            size = min(int(0.75 * megabytes * 2**18), 2 * leaf_rows(len(self._gram.precise)) ** 2)
-            # What is never written is free.
-            self._of_thread.memory = aligned_empty((size,), np.float32)
+            n = len(self._gram.precise)
+            size = min(int(0.75 * megabytes * 2**18), 2 * n * n)
+            self._of_thread.memory = empty_for_leaf(size, n, np.float32)
         return self._of_thread.memory
 
 
@@ -123,8 +135,6 @@ class CompiledSource:
 
     The lanes share half of the budget. The other half is for float64 work, which takes turns.
     """
-
-    takes_batches = False
 
     def __init__(
         self,

@@ -7,16 +7,20 @@ import numpy as np
 from jaxsvm._gram import leaves
 from jaxsvm._gram.matrix import Computed, Matrix, Stored, add_rows
 from jaxsvm._gram.precomputed import gather_block
-from jaxsvm._runtime.device import current_device, leaf_rows
+from jaxsvm._kernels.base import Kernel
+from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar
 
 _DEAR_ENTRY = 1.1  # nanoseconds; below it, touching fresh memory costs more than it saves
-_DEAR_SMALL_ENTRY = 0.8  # storing a small matrix also saves the passes on working sets
-_LARGEST_WHOLE, _LARGEST_PART = 4096, 6144  # rows
+_DEAR_SMALL_ENTRY = 0.6  # storing a small matrix also saves the passes on working sets
+_LARGEST_WHOLE, _LARGEST_FACTORED = 5120, 4096  # rows
 
 
-def is_stored_whole(n: int, entry_cost: float) -> bool:
-    return n <= _LARGEST_WHOLE and entry_cost >= _DEAR_SMALL_ENTRY
+def is_worth_keeping(kernel: Kernel, n: int, entry_cost: float) -> bool:
+    """Whether a matrix of `n` rows is kept, if there is room: whole, or in rows and parts."""
+    if n <= (_LARGEST_FACTORED if kernel.is_factored else _LARGEST_WHOLE):
+        return entry_cost >= _DEAR_SMALL_ENTRY
+    return entry_cost >= _DEAR_ENTRY and not kernel.is_factored
 
 
 def kept_if_it_pays(matrix: Matrix, copies: int, memory: Callable[[], np.ndarray]) -> Matrix:
@@ -27,10 +31,12 @@ def kept_if_it_pays(matrix: Matrix, copies: int, memory: Callable[[], np.ndarray
         or n * copies <= device.host_working_set
     ):
         return matrix
-    if is_stored_whole(n, matrix.entry_cost) and leaf_rows(n) ** 2 <= len(memory()):
+    if not is_worth_keeping(matrix.kernel, n, matrix.entry_cost):
+        return matrix
+    if n <= _LARGEST_WHOLE and n * n <= len(memory()):
         return Stored(matrix.dense(memory()[: n * n].reshape(n, n)))
-    pays = matrix.entry_cost >= _DEAR_ENTRY and not matrix.kernel.is_factored
-    return Cached(matrix, memory()) if pays and len(memory()) > 512 * n else matrix
+    has_room = len(memory()) > 512 * n and not matrix.kernel.is_factored
+    return Cached(matrix, memory()) if has_room else matrix
 
 
 class Cached(Matrix):
@@ -41,7 +47,7 @@ class Cached(Matrix):
     def __init__(self, matrix: Computed, memory: np.ndarray) -> None:
         """The flat float32 `memory` holds one part at a time, and then the rows."""
         n = len(matrix)
-        room = min(len(memory) // 3, _LARGEST_PART**2, n * n)
+        room = min(len(memory) // 3, current_device().stored_rows ** 2, n * n)
         size = min(n, (len(memory) - room) // n)
         self._matrix, self._part = matrix, memory[:room]
         self._values = memory[room : room + size * n].reshape(size, n)
@@ -56,20 +62,18 @@ class Cached(Matrix):
 
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         """Nearly all of a part's entries get used. The last part is overwritten."""
-        rows: np.ndarray
-        places: np.ndarray
-        matrix, (rows, places) = self._matrix, np.unique(index, return_inverse=True)
-        if (n := len(rows)) ** 2 > len(self._part):
+        matrix, n = self._matrix, len(index)
+        if n * n > len(self._part):
             return matrix.take(index)
-        order = np.argsort(self._slot_of[rows] < 0, kind="stable")
-        rows, values = rows[order], self._part[: n * n].reshape(n, n)
+        order = np.argsort(self._slot_of[index] < 0, kind="stable")
+        rows, values = index[order], self._part[: n * n].reshape(n, n)
         n_kept = np.count_nonzero((slots := self._slot_of[rows]) >= 0)
         gather_block(self._values, slots[:n_kept], rows, values[:n_kept])
         leaves.write_transposed(values[n_kept:, :n_kept], values[:n_kept, n_kept:])
         if n_kept < n:
             new = matrix.rows_at(rows[n_kept:])
             leaves.block(matrix.kernel, new, new, "float32", values[n_kept:, n_kept:])
-        return Stored(values, np.argsort(order)[places])
+        return Stored(values, np.argsort(order))
 
     def holds(self, rows: Array) -> bool:
         return bool(np.all(self._slot_of[rows] >= 0))

@@ -35,6 +35,7 @@ _FEW_ROWS, _FEW_GROUPS = 512, 12
 _NARROW, _CACHED_TILE = 16, (512, 512)
 _TINY = 1e-15  # its square covers what float32 flushes to zero
 _FEWEST_ROUGH_ENTRIES = 2**18
+_MARGIN = 1.0  # with a larger error, float32 leaves most labels in doubt
 
 
 def _times(kernel: Kernel, left: Prepared, right: Prepared, coef: Array) -> Array:
@@ -194,7 +195,7 @@ class Expansion:
                 part = values[:, a - columns.start : b - columns.start]
                 sums[group, :, rows] += coef[a:b].T @ part.T
 
-        leaves.for_each_block(add, kernel, left, right, dtype)
+        leaves.for_each_block(add, kernel, left, right, dtype, in_strips=True)
         return sums
 
     def roughly(self, queries: Rows) -> tuple[Array, Array, Array] | None:
@@ -206,6 +207,8 @@ class Expansion:
         if is_few or self.kernel.is_factored or self._error_of_sums is None:
             return None
         of_queries = forms.error_scales(self.kernel, queries, self.centre)[0] + _TINY  # type: ignore[index]
+        if on_host(of_queries) and of_queries.min() * np.min(self._error_of_sums) > _MARGIN:
+            return None
         left = forms.prepared(self.kernel, queries, self.centre, "float32")
         sums = self._sums(None, "float32", self.kernel, left, self._prepared("float32"))
         return sums, of_queries, self._error_of_sums

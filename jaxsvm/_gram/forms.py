@@ -8,13 +8,14 @@ from jaxsvm._gram.tiles import slice_rows
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.direct import Direct, Guarded
 from jaxsvm._kernels.rows import Prepared, Rows, map_rows, split_rows
+from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import current_device
 from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host, take
 from jaxsvm._runtime.members import any_member
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 _CENTRE_SAMPLE = 31  # rows
-_CACHED_ELEMENTS = 2**16
+_CACHED_ELEMENTS, _PARTS_OF_JOB = 2**16, 8
 _DIRECT_TERMS = 2**23  # up to here, a second form would cost more to compile than it saves
 
 
@@ -35,17 +36,25 @@ def in_parts(function: Callable[[Rows], Prepared], rows: Rows) -> Prepared:
     def blank(part: Array) -> Array:
         return np.empty((len(rows), *part.shape[1:]), part.dtype)
 
-    whole = None
-    for start in range(0, len(rows), size):
-        given = slice_rows(rows, start, size)
-        if (part := function(given)) is None or part is given:
-            return part and rows
-        (arrays, join), own = split_rows(part), rows.per_row
-        if whole is None:  # values that pass through unchanged are not copied
-            whole = [own if x is given.per_row else map_rows(blank, x) for x in arrays]
-        for target, values in zip(whole, arrays, strict=True):
-            if target is not own:
+    def write(start: int, part: Prepared) -> None:
+        for target, values in zip(whole, split_rows(part)[0], strict=True):
+            if target is not rows.per_row:
                 target[start : start + size] = values
+
+    def write_parts(starts: range) -> None:
+        for start in starts:
+            write(start, function(slice_rows(rows, start, size)))
+
+    given = slice_rows(rows, 0, size)
+    if (first := function(given)) is None or first is given:
+        return first and rows
+    arrays, join = split_rows(first)
+    # Values that pass through unchanged are not copied.
+    whole = [rows.per_row if x is given.per_row else map_rows(blank, x) for x in arrays]
+    write(0, first)
+    starts = range(size, len(rows), size)
+    jobs = [starts[k : k + _PARTS_OF_JOB] for k in range(0, len(starts), _PARTS_OF_JOB)]
+    pool.share_out(write_parts, jobs, rows.entries.size)
     return join(whole)
 
 

@@ -65,7 +65,7 @@ class Gram(Record):
         return Gram(None, Stored(self.precise.dense()), self.scales)
 
     def at(self, is_precise: Scalar) -> Matrix:
-        if self.fast is None:
+        if self.fast is None or self.fast is self.precise:
             return self.precise
         if on_host(is_precise):
             return self.precise if is_precise else self.fast

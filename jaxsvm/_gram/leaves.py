@@ -5,8 +5,6 @@ and a width. Rows are copied into its buffers a tile at a time.
 """
 
 import collections
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,17 +24,19 @@ from jaxsvm._runtime.resize import aligned_empty, empty_block, resized
 
 # The rows and columns of a product leaf. XLA's matrix products want
 # large tiles, and its other kernels take long to compile and gain nothing from a choice.
-_MATRIX_TILES, _OTHER_TILES = ((4096, 256), (4096, 128), (2048, 128), (256, 1024)), ((1024, 256),)
+_MATRIX_TILES, _OTHER_TILES = (
+    ((4096, 256), (4096, 128), (2048, 128), (1024, 256), (256, 1024)),
+    ((1024, 256),),
+)
 _LEAF_COLUMNS, _LEAF_ELEMENTS = 1024, 2**22  # the most of its right side, and of either buffer
 _FEW_ROWS = 8  # the height of a tile for a user's kernel and a handful of queries
 _TILE_WORK, _PACKING_ROWS = 4e4, 100  # what a tile costs besides its entries: nanoseconds and rows
 _LEAF_OVERHEAD = 6e4  # nanoseconds that NumPy may lose, since a leaf must be called and compiled
 _CACHED_ENTRIES = 2**17  # in a NumPy tile of dense rows
 _SPARSE_ENTRIES = 2**18  # in a tile of sparse rows, for which each call of SciPy costs more
-_THREADED_WORK = 3e6  # nanoseconds of NumPy's work that are worth sharing among threads
-_DEAR_ENTRY = 1  # nanoseconds
-_WIDE_ROWS = 1024  # features; beyond, copying rows into a leaf costs more than fusing saves
-_WIDE_TILE = 512, 256
+_DEAR_ENTRY = 0.6  # nanoseconds
+_WIDE_ROWS = 256  # features; beyond, copying rows into a leaf costs more than fusing saves
+_WIDE_TILE = 512  # rows a side
 _FLAT_BLOCK = 128, 2048  # for few rows against many
 
 
@@ -100,24 +100,42 @@ def _numpy_tile(left: Rows, right: Rows) -> tuple[int, int]:
     if left.is_sparse:  # the longer side stays whole, since it keeps its transposed copy
         lines = max(64, _SPARSE_ENTRIES // max(n, m))
         return (n, lines) if n > m else (lines, m)
-    if left.shape[1] > _WIDE_ROWS and n > 256:
-        return _WIDE_TILE
+    if left.shape[1] > _WIDE_ROWS and min(n, m) > 4 * _FEW_ROWS:
+        return _even_part(n), _even_part(m)
     width = max(1, min(m, max(512, _CACHED_ENTRIES // max(1, n))))
     return _CACHED_ENTRIES // width, width
 
 
-def _shared_out[T](compute: Callable[[int], T], starts: range, work: float) -> list[T]:
-    """Each tile's result from NumPy, which would use one core by itself."""
-    if work < _THREADED_WORK / 20:
-        return [compute(start) for start in starts]
+def _even_part(n: int) -> int:
+    """The side of a wide tile. Two threads get equal shares, and even few rows are shared."""
+    return round_up(-(-n // max(1 + (n > _WIDE_TILE / 2), -(-n // _WIDE_TILE))), 16)
 
-    def outside_python(start: int) -> T:
-        with pool.outside_python:
-            return compute(start)
 
-    return pool.map_in_order(
-        outside_python, starts, pool.count_threads() if work > _THREADED_WORK else 1
-    )
+def _in_numpy_tiles[T](
+    compute: Callable[[int, int, Prepared, Prepared], T],
+    sides: tuple[Prepared, Prepared],
+    tile: tuple[int, int],
+    cost: float,
+    upper_only: bool = False,
+    in_strips: bool = False,
+) -> list[T]:
+    """A function of each tile's first row, first column and two sides, on every core."""
+
+    def cut(rows: Prepared, size: int) -> list[tuple[int, Prepared]]:
+        n = len(first_rows(rows))
+        return [(k, slice_rows(rows, k, size) if size < n else rows) for k in range(0, n, size)]
+
+    # BLAS halves its work on the diagonal, where it gets the same rows twice.
+    lefts = cut(sides[0], tile[0])
+    rights = lefts if sides[0] is sides[1] and tile[0] == tile[1] else cut(sides[1], tile[1])
+    strips = [
+        [(i, j, x, z) for j, z in rights[::-1] if not upper_only or j + tile[1] > i]
+        for i, x in lefts
+    ]
+    jobs = strips if in_strips else [[each] for strip in strips for each in strip]
+    work = len(first_rows(sides[0])) * len(first_rows(sides[1])) * cost
+    results = pool.share_out(lambda job: [compute(*each) for each in job], jobs, work)
+    return [result for job in results for result in job]
 
 
 def _staged(kernel: Kernel, rows: Prepared, start: int, capacity: int) -> Prepared:
@@ -189,12 +207,13 @@ def product(
     if _uses_numpy(kernel, rows, columns, lambda: _product_tile(kernel, rows, columns)):
         height, width = _numpy_tile(rows, columns)
 
-        def of_columns(j: int) -> Array:
-            part = slice_rows((right, coef), j, width) if width < len(columns) else (right, coef)
-            return tiles.product(kernel, left, *part, Tiling(height), Tiling(width))  # type: ignore[call-arg]
+        def of_tile(i: int, j: int, x: Prepared, z: Prepared) -> tuple[int, Array]:
+            return i, tiles.times(kernel, x, z, coef[j : j + width])
 
-        work = len(rows) * len(columns) * (entry_cost(kernel, columns) if len(columns) > 32 else 0)
-        return sum(_shared_out(of_columns, range(0, len(columns), width), work))  # type: ignore[return-value]
+        total, cost = np.zeros(len(rows)), entry_cost(kernel, columns) * (len(columns) > 32)
+        for i, sums in _in_numpy_tiles(of_tile, (left, right), (height, width), cost):
+            total[i : i + height] += sums
+        return total
     height, width = _product_tile(kernel, rows, columns)
     kept, total = {} if staged is None else staged, np.zeros(round_up(len(rows), height))
     started: collections.deque[tuple[int, Array]] = collections.deque()
@@ -231,55 +250,49 @@ def for_each_block(
     dtype: str,
     staged: dict[Any, Prepared] | None = None,
     upper_only: bool = False,
+    in_strips: bool = False,
 ) -> None:
     """Call `use(rows, columns, values)` for the blocks of K(left, right), on the host.
 
-    Blocks of different rows may be used at the same time. `staged` may keep the leaves' copy of
-    `right`. With `upper_only`, the blocks below the diagonal are left out.
+    Threads may use several at a time; with `in_strips`, only those of different rows. `staged` may
+    keep the leaves' copy of `right`. With `upper_only`, blocks below the diagonal are left out.
     """
     rows, columns = first_rows(left), first_rows(right)
     n, m = len(rows), len(columns)
     is_flat = n > 4 * _FEW_ROWS and m >= _FLAT_BLOCK[1] // 2 and staged is not None
     cost = entry_cost(kernel, columns)
     height, width = _FLAT_BLOCK if is_flat else _square_tile(cost)
-    if not (uses_numpy := _uses_numpy(kernel, rows, columns, lambda: (height, width))):
-        height = _FEW_ROWS if n <= 4 * _FEW_ROWS else height
-    elif not (upper_only and rows.is_sparse):
-        height, width = _numpy_tile(rows, columns) if n <= m else _numpy_tile(columns, rows)
+    if _uses_numpy(kernel, rows, columns, lambda: (height, width)):
+        if not (upper_only and rows.is_sparse):
+            height, width = _numpy_tile(rows, columns)
 
-    def part(rows: Prepared, start: int, size: int) -> Prepared:
-        if not uses_numpy:
-            return _staged(kernel, rows, start, size)
-        return slice_rows(rows, start, size) if size < len(first_rows(rows)) else rows
+        def of_tile(i: int, j: int, x: Prepared, z: Prepared) -> None:
+            use(slice(i, min(n, i + height)), slice(j, min(m, j + width)), kernel.block(x, z))
 
-    kept = {} if staged is None or uses_numpy else staged
-    for j in range(0, m, width):
-        if (j, width) not in kept:
-            kept[j, width] = part(right, j, width)
-
-    def of_rows(i: int) -> None:
-        left_part = kept[i, width] if left is right and height == width else part(left, i, height)
-        last = None
-        for j in range(i // width * width if upper_only else 0, m, width):
-            # The device works on a block while the one before it is used.
-            block = (
-                kernel.block
-                if uses_numpy
-                else functools.partial(_compiled_block, dtype, kernel, wait=False)
-            )
-            due, last = last, (j, block(left_part, kept[j, width]))
-            if due:
-                hand_over(i, *due)
-        if last:
-            hand_over(i, *last)
+        _in_numpy_tiles(of_tile, (left, right), (height, width), cost, upper_only, in_strips)
+        return
 
     def hand_over(i: int, j: int, block: Array) -> None:
-        with contextlib.nullcontext() if uses_numpy else pool.outside_python:
+        with pool.outside_python:
             values: np.ndarray = np.asarray(block)[: n - i, : m - j]
             use(slice(i, i + len(values)), slice(j, j + values.shape[1]), values)
 
-    work = n * m * cost if uses_numpy and n > height else 0
-    _shared_out(of_rows, range(0, n, height), work)
+    height = _FEW_ROWS if n <= 4 * _FEW_ROWS else height
+    kept, last = {} if staged is None else staged, None
+    for j in range(0, m, width):
+        if (j, width) not in kept:
+            kept[j, width] = _staged(kernel, right, j, width)
+    for i in range(0, n, height):
+        is_kept = left is right and height == width
+        left_part = kept[i, width] if is_kept else _staged(kernel, left, i, height)
+        for j in range(i // width * width if upper_only else 0, m, width):
+            # The device works on a block while the one before it is used.
+            started = _compiled_block(dtype, kernel, left_part, kept[j, width], wait=False)
+            due, last = last, (i, j, started)
+            if due:
+                hand_over(*due)
+    if last:
+        hand_over(*last)
 
 
 def block(
@@ -312,22 +325,31 @@ def block(
 
 def write_transposed(target: np.ndarray, source: np.ndarray) -> None:
     """In strips, which NumPy copies several times as fast as the whole."""
-    for i in range(0, len(source), 16):
-        target[:, i : i + 16] = source[i : i + 16].T
+
+    def write(first: int) -> None:
+        for i in range(0, len(source), 16):
+            target[first : first + 512, i : i + 16] = source[i : i + 16, first : first + 512].T
+
+    pool.share_out(write, range(0, len(target), 512), source.size)
 
 
 def symmetric_product(kernel: Kernel, rows: Prepared, coef: np.ndarray) -> np.ndarray:
     """K(rows, rows) @ coef in float64 on the host, from the upper half of K."""
-    sums: dict[int, np.ndarray] = {}  # apart for each strip, so no thread's timing matters
+    sums = {}  # each block's, apart, so that no thread's timing matters
 
     def add(i: slice, j: slice, values: np.ndarray) -> None:
-        total = sums.setdefault(i.start, np.zeros(len(coef)))
         own, mirrored = (max(0, edge - j.start) for edge in (i.start, i.stop))
-        total[i] += values[:, own:] @ coef[j][own:]
-        total[j][mirrored:] += coef[i] @ values[:, mirrored:]
+        sums[i.start, j.start] = [
+            (i, values[:, own:] @ coef[j][own:]),
+            (slice(j.start + mirrored, j.stop), coef[i] @ values[:, mirrored:]),
+        ]
 
     for_each_block(add, kernel, rows, rows, "float64", upper_only=True)
-    return sum((sums[start] for start in sorted(sums)), np.zeros(len(coef)))
+    total = np.zeros(len(coef))
+    for corner in sorted(sums):
+        for places, part in sums[corner]:
+            total[places] += part
+    return total
 
 
 def square_block(kernel: Kernel, rows: Prepared, dtype: str) -> Array:

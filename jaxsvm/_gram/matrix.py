@@ -32,11 +32,12 @@ from jaxsvm._runtime.record import Record
 from jaxsvm._runtime.shards import UNSHARDED, Shards
 
 READING_COST = 0.15  # nanoseconds per entry of a stored row
-_GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
+GATHER_COST = 2.5  # nanoseconds per entry, since scattered reads miss the processor's cache
 _DEAR_EXACT_ENTRY = 3  # nanoseconds; from here on, using an entry twice beats computing it twice
 _WHOLE_PRODUCT = 1024  # rows; up to here, a stored matrix is multiplied whole
 _LARGEST_COPY = 5792  # rows of a stored matrix; a copy is faster to read, but takes memory
 _ROWS_PER_SUM = 8, 32  # stored rows that are added in their own precision: traced, and on the host
+_ROWS_OF_JOB = 512
 
 
 class Matrix:
@@ -204,7 +205,7 @@ class Stored(Matrix, Record):
 
     @classmethod
     def of(cls, matrix: Any) -> "Stored":
-        is_cheap = matrix.dtype == "float32" and matrix.entry_cost < _GATHER_COST
+        is_cheap = matrix.dtype == "float32" and matrix.entry_cost < GATHER_COST
         return cls(matrix.dense(), None, matrix if is_cheap else None)
 
     def __len__(self) -> int:
@@ -221,7 +222,9 @@ class Stored(Matrix, Record):
         is_small = len(self.values) <= current_device().stored_rows
         if not (is_small and self.values.dtype == np.float32 and self.origin is None):
             return None
-        return self.values, np.arange(len(self)) if self.index is None else self.index
+        places = np.arange(len(self)) if self.index is None else self.index
+        # Two variables of one row cannot share its place.
+        return (self.values, places) if np.bincount(places).max() == 1 else None
 
     def take(self, index: Array, count: Scalar | None = None) -> Matrix:
         index = index if self.index is None else take(self.index, index)
@@ -275,10 +278,17 @@ def add_rows(values: Array, rows: Array, coef: Array, count: Scalar) -> Array:
     if on_host(coef):
         import scipy.sparse  # whose product reads the rows in place
 
-        ends = np.minimum(np.arange(0, count + _ROWS_PER_SUM[1], _ROWS_PER_SUM[1]), count)
-        selection = scipy.sparse.csr_array((coef, rows, ends), (len(ends) - 1, len(values)))
-        with pool.outside_python:
+        def add_some(first: int) -> np.ndarray:
+            part = slice(first, min(count, first + _ROWS_OF_JOB))
+            n, size = part.stop - first, _ROWS_PER_SUM[1]
+            ends = np.minimum(np.arange(0, n + size, size), n)
+            lines = coef[part], rows[part], ends
+            selection = scipy.sparse.csr_array(lines, (len(ends) - 1, len(values)))
             return (selection @ values).sum(axis=0, dtype=float)
+
+        work = 2 * READING_COST * count * values.shape[1]
+        sums = pool.share_out(add_some, range(0, count, _ROWS_OF_JOB), work)
+        return sum(sums, np.zeros(values.shape[1]))
     if not current_device().is_cpu or values.shape[1] <= _WHOLE_PRODUCT:
         return matmul(coef, take(values, rows)).astype(float)
     size = _ROWS_PER_SUM[0]

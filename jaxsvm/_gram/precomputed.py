@@ -12,6 +12,7 @@ from jaxsvm._runtime.executors import Array, namespace, take
 from jaxsvm._runtime.resize import empty_block, resized
 
 _CACHE_LINE, _CACHED_ENTRIES = 64, 2**17  # bytes; and what NumPy gathers at a time
+_PARTS_OF_JOB = 16
 
 
 class PrecomputedRows(Rows):
@@ -76,11 +77,14 @@ def gather_block(
     width, columns = values.shape[1], columns.astype(np.intp)
     streams = width * values.itemsize < 2 * _CACHE_LINE * len(columns)
     step = max(1, _CACHED_ENTRIES // (width if streams else max(1, 2 * len(columns))))
-    with pool.outside_python:
-        for i in range(0, len(rows), step):
+
+    def gather(first: int) -> None:
+        for i in range(first, min(len(rows), first + _PARTS_OF_JOB * step), step):
             some, part = rows[i : i + step], block[i : i + step]
             if streams:
                 values.take(some, axis=0).take(columns, axis=1, out=part, mode="clip")
             else:
                 values.take(some[:, None].astype(int) * width + columns, out=part, mode="clip")
+
+    pool.share_out(gather, range(0, len(rows), _PARTS_OF_JOB * step), 2 * block.size)
     return block

@@ -76,9 +76,9 @@ def bucket(size: int, step: int = 64) -> int:
 
 
 def leaf_rows(n: int) -> int:
-    """The size of the inner loop that the host uses for a matrix of `n` rows."""
-    size = current_device().host_working_set
-    return round_up(n, size if n <= 4 * size else 2 * size)
+    """The side of the square whose memory the host's inner loop reads a matrix of `n` rows from."""
+    device = current_device()
+    return device.host_working_set if n <= device.host_working_set else device.stored_rows
 
 
 def round_up(size: int, step: int) -> int:

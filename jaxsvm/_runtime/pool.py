@@ -19,6 +19,7 @@ from jaxsvm._runtime.device import shared_by
 Devices = Sequence[Any] | None
 
 _MOST_THREADS = 8  # by default; the bookkeeping between compiled calls holds Python's lock
+_THREADED_WORK = 3e6  # nanoseconds of NumPy's work that are worth sharing among threads
 
 
 class _Worker(threading.local):
@@ -172,6 +173,19 @@ def map_in_order[T](function: Callable[..., T], items: Sequence[Any], n_threads:
     jobs = (functools.partial(job, k) for k in range(len(items)))
     collections.deque(run(jobs, max(1, min(n_threads, len(items)))), maxlen=0)
     return [results[k] for k in range(len(items))]
+
+
+def share_out[T](compute: Callable[[Any], T], items: Sequence[Any], work: float) -> list[T]:
+    """Each item's result from NumPy, which would use one core. `work` is in nanoseconds, in all."""
+    if work < _THREADED_WORK / 20:
+        return [compute(item) for item in items]
+
+    def without_turn(item: Any) -> T:
+        with outside_python:
+            return compute(item)
+
+    n_threads = count_threads() if work > _THREADED_WORK else 1
+    return map_in_order(without_turn, items, n_threads)
 
 
 def start(job: Callable[[], object]) -> Future[object]:

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from numpy.lib.array_utils import byte_bounds
 
-from jaxsvm._runtime.device import current_device, leaf_rows
+from jaxsvm._runtime.device import current_device, leaf_rows, round_up
 from jaxsvm._runtime.executors import Array
 
 _FEWEST_ROWS_FOR_ROOM = 256  # a smaller block is soon copied
@@ -37,11 +37,27 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
 
 
+def empty_for_leaf(size: int, n_rows: int, dtype: Any) -> np.ndarray:
+    """Flat memory, in which the inner loop can read any matrix of `n_rows` in place.
+
+    The room that this needs beyond its end is free, since it is never written.
+    """
+    return aligned_empty((size + leaf_rows(n_rows) ** 2,), dtype)[:size]
+
+
 def empty_block(n: int, m: int, dtype: Any) -> np.ndarray:
-    """One that the inner loop can read in place, if it is square. Room that is not used is free."""
     is_for_leaf = n == m and _FEWEST_ROWS_FOR_ROOM < n <= current_device().stored_rows
-    room = leaf_rows(n) ** 2 if is_for_leaf and np.dtype(dtype) == np.float32 else n * m
-    return aligned_empty((room,), dtype)[: n * m].reshape(n, m)
+    if is_for_leaf and np.dtype(dtype) == np.float32:
+        return empty_for_leaf(n * n, n, dtype).reshape(n, n)
+    return aligned_empty((n, m), dtype)
+
+
+def zero_blocks(count: int, n: int, dtype: Any) -> np.ndarray:
+    """Squares of at least `n` rows, from any of which the inner loop can read in place."""
+    n = round_up(n, 4)  # which aligns every square
+    blocks = empty_for_leaf(count * n * n, n, dtype)
+    blocks[:] = 0
+    return blocks.reshape(count, n, n)
 
 
 def with_room(values: np.ndarray, size: int) -> np.ndarray:

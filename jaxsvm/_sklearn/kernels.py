@@ -1,7 +1,7 @@
 """An estimator's `kernel` parameter: names, `gamma="scale"`, callables and nested parameters."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from sklearn.utils import check_array
 from jaxsvm._kernels.base import Kernel, is_kernel
 from jaxsvm._kernels.builtin import KERNEL_NAMES
 from jaxsvm._kernels.mapped import Mapped, Squashed
+from jaxsvm._runtime import pool
 
 _CHUNK_ELEMENTS = 2**18
 LIBSVM_KERNELS = "linear", "poly", "rbf", "sigmoid", "precomputed"  # in the order of its -t
@@ -61,20 +62,24 @@ def _variance(X: Any, weight: np.ndarray) -> float:
     n, width = X.shape
     step, total = max(1, _CHUNK_ELEMENTS * n // max(1, X.size)), weight.sum() * width
 
-    def parts() -> Iterator[tuple[Any, np.ndarray]]:
-        """Rows that have weight, with their shares. X may be too large to copy as float64."""
-        for start in range(0, n, step):
-            part, share = X[start : start + step], weight[start : start + step] / total
-            yield (part, share) if share.all() else (part[share > 0], share[share > 0])
+    def moments(start: int) -> tuple[float, float, float]:
+        """The share, mean and variance of some rows. X may be too large to copy as float64."""
+        part, share = X[start : start + step], weight[start : start + step] / total
+        if not share.all():
+            part, share = part[share > 0], share[share > 0]
+        if not len(share):
+            return 0.0, 0.0, 0.0
+        own = share.sum() * width
+        mean = share @ (part @ np.ones(width)) / own
+        if not sp.issparse(part):
+            return own, mean, share @ np.vecdot(deviation := part - mean, deviation) / own
+        stored = np.diff(part.indptr)
+        squares = np.repeat(share, stored) @ (part.data - mean) ** 2
+        return own, mean, (squares + share @ (width - stored) * mean**2) / own
 
-    mean, variance = sum(share @ (part @ np.ones(width)) for part, share in parts()), 0.0
-    for part, share in parts():
-        if sp.issparse(part):
-            stored = np.diff(part.indptr)
-            variance += np.repeat(share, stored) @ (part.data - mean) ** 2
-            variance += share @ (width - stored) * mean**2
-        else:
-            variance += share @ np.vecdot(deviation := part - mean, deviation)
+    shares, means, variances = np.transpose(pool.share_out(moments, range(0, n, step), X.size))
+    mean = shares @ means
+    variance = shares @ (variances + np.where(shares > 0, means - mean, 0) ** 2)
     # Equal entries still differ from their mean by its rounding error.
     return 0.0 if variance**0.5 <= 1e-14 * abs(mean) < np.inf else float(variance)
 

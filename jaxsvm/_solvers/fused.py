@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxsvm._solvers.steps import MASKED, Block, Lanes, packed_argmax, run_steps
+from jaxsvm._solvers.steps import MASKED, Block, Lanes, keyed_argmax, run_steps
 
 _WARPGROUP = 128  # threads; a vector's length must be a multiple of it
 
@@ -45,7 +45,7 @@ def solve_fused(matrix: Array, block: Block) -> tuple[Array, Array]:
     padding = 0, -size % _WARPGROUP  # variables with a box of no width
     block = jax.tree.map(lambda x: jnp.pad(x, padding) if x.ndim else x[None], block)
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (block.beta, block.max_steps))
-    scratch = [plgpu.SMEM(x.shape, x.dtype) for x in (block.g, block.g, block.beta)]
+    scratch = [plgpu.SMEM(x.shape, x.dtype) for x in (block.g, block.group, block.beta)]
     options = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup)
     # With no default branch, any other platform fails to compile and is never interpreted.
     beta, steps = lax.platform_dependent(
@@ -69,10 +69,10 @@ def smo_steps(matrix_ref: Any, *refs: Any) -> None:
     def share(*vectors: Array) -> tuple[Array, ...]:
         # Threads cannot race: Mosaic puts a barrier before and after the store of a whole vector.
         # It puts none around the store of one entry, so no step makes one.
-        for ref, vector in zip(scratch, vectors, strict=False):
+        for ref, vector in zip(scratch, vectors, strict=True):
             ref[...] = vector
-        return tuple(scratch[: len(vectors)])
+        return tuple(scratch)
 
-    argmax = functools.partial(packed_argmax, jnp.max)
-    lanes = Lanes(lambda ref, place: ref[place], MASKED.put, argmax, share)
-    beta_ref[...], steps_ref[0] = run_steps(lanes, lambda i: matrix_ref[i], block)
+    argmax = functools.partial(keyed_argmax, jnp.max)
+    lanes = Lanes(lambda ref, place: ref[place], MASKED.put, argmax, share=share)
+    beta_ref[...], steps_ref[0] = run_steps(lanes, lambda i: matrix_ref.at[i], block)

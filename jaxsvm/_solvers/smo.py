@@ -70,9 +70,7 @@ def first_active_set(dual: Dual) -> Array | None:
 
 def smo_round(inner_loop: str, whole: Part, goal: Goal, active_set: Array | None) -> Move:
     dual, minimum = whole.dual, namespace(whole.beta).minimum
-    is_large = on_host(whole.beta) and len(dual) > current_device().host_working_set
-    is_in_memory = is_large and is_plain(inner_loop) and whole.matrix.in_memory()
-    if is_in_memory and not _needs_both_twins(dual, whole.beta):
+    if _is_in_memory(inner_loop, whole) and not _needs_both_twins(dual, whole.beta):
         return _round_in_place(inner_loop, whole, goal)._replace(carry=active_set)
     if active_set is None or not (size := _active_size(whole, len(active_set))):
         gap = largest(_DEEPEST_CUT * whole.gap, 0.9 * goal.gap)
@@ -124,6 +122,8 @@ def _solve(inner_loop: str, active: Part, goal: Goal, keeps_count: bool = False)
     size = device.host_working_set if xp is np else device.working_set
     if n <= size:
         return _solve_working_set(inner_loop, with_a_row_each(active), goal, _DEEPEST_CUT)
+    if dual.copies == 1 and _is_in_memory(inner_loop, active):
+        return _solve_in_place(inner_loop, active, goal, _DEEPEST_CUT)
     if xp is np and (padded := matrix.for_compiled_loop()) is not None:
         return _solve_compiled(inner_loop, active._replace(matrix=padded), goal)
     # A smaller set pays where its block is dear, or where a traced pass has few rows to update.
@@ -182,25 +182,35 @@ def _needs_both_twins(dual: Dual, beta: Array) -> bool:
     return bool(0 < _FREE_PER_OPPOSITE * n_opposites < np.count_nonzero(dual.is_free(beta)))
 
 
-def _round_in_place(inner_loop: str, whole: Part, goal: Goal) -> Move:
-    """Steps on a variable of every row at once, each at its row's place in the stored matrix."""
-    matrix, dual, beta, _ = whole
-    values, places = matrix.in_memory()  # type: ignore[misc]
+def _is_in_memory(inner_loop: str, part: Part) -> bool:
+    """Whether it is more than a working set, and yet one leaf can work on it whole."""
+    is_large = on_host(part.beta) and len(part.dual) > current_device().host_working_set
+    return is_large and is_plain(inner_loop) and part.matrix.in_memory() is not None
+
+
+def _solve_in_place(inner_loop: str, part: Part, goal: Goal, cut: float) -> Move:
+    """Steps on one variable a row, each at its row's place in the stored matrix."""
+    values, places = part.matrix.in_memory()  # type: ignore[misc]
 
     def spread(vector: Array) -> Array:
         return scattered(vector, places, len(places), len(values)) if np.ndim(vector) else vector
 
-    def improve(part: Part) -> Move:
-        cut = _DEEPEST_CUT if dual.copies == 1 else _TWIN_CUT
-        stored = Part(Stored(values), jax.tree.map(spread, part.dual), spread(part.beta), part.gap)
-        max_steps = min(goal.max_steps, 5 * len(places))
-        move = _solve_working_set(inner_loop, stored, Goal(0.9 * goal.gap, max_steps), cut)
-        return Move(move.beta[places], move.steps, _STEP_WORK * move.steps * len(values) / 512)
+    stored = Part(Stored(values), jax.tree.map(spread, part.dual), spread(part.beta), part.gap)
+    move = _solve_working_set(inner_loop, stored, goal, cut)
+    return Move(move.beta[places], move.steps, _STEP_WORK * move.steps * len(values) / 512)
 
+
+def _round_in_place(inner_loop: str, whole: Part, goal: Goal) -> Move:
+    """Where a row has two variables, the one that is pulled harder moves."""
+    matrix, dual, beta, _ = whole
+    goal = Goal(0.9 * goal.gap, min(goal.max_steps, 5 * len(matrix)))
     if dual.copies == 1:
-        return improve(whole)
+        return _solve_in_place(inner_loop, whole, goal, _DEEPEST_CUT)
     pull: Array = np.maximum(only(dual.p, beta < dual.upper), only(-dual.p, beta > dual.lower))
-    move = improve_part(whole, 2 * np.arange(len(places)) + (pull[1::2] > pull[0::2]), improve)
+    chosen = 2 * np.arange(len(matrix)) + (pull[1::2] > pull[0::2])
+    move = improve_part(
+        whole, chosen, lambda part: _solve_in_place(inner_loop, part, goal, _TWIN_CUT)
+    )
     return move._replace(beta=dual.without_opposites(move.beta))
 
 

@@ -54,3 +54,11 @@ def test_wide_rows_meet_the_contract_through_the_cache(monkeypatch):
     model = js.fit_svc(js.RBF(1e-3), X, y, 3.0)
     reference.assert_optimal("svc", js.RBF(1e-3), X, y, model.exact_coef, C=3.0)
     assert n_kept[0] == 0 and max(n_kept) > 1000
+
+
+def test_regression_through_the_cache_may_have_both_variables_of_a_row_in_a_part():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(5200, 4)) @ random.normal(size=(4, 260))
+    y, settings = np.sin(X[:, 0]) + 0.1 * random.normal(size=len(X)), {"C": 0.5, "nu": 0.2}
+    model = js.fit_nu_svr(js.RBF(1e-3), X, y, **settings)
+    reference.assert_optimal("nu_svr", js.RBF(1e-3), X, y, model.exact_coef, **settings)

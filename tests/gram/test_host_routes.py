@@ -10,6 +10,8 @@ from small_problems import KERNELS, class_name
 
 import jaxsvm as js
 from jaxsvm._gram import leaves
+from jaxsvm._gram.dense import DenseRows
+from jaxsvm._gram.split import SplitRows
 
 pytestmark = pytest.mark.usefixtures("on_cpu", "x64")
 
@@ -112,3 +114,14 @@ def test_a_fit_is_optimal_and_has_the_same_bits_whatever_ran_before(kernel, widt
         js.fit_svr(kernel, 3 * other, labels).predict(other)
         np.full(2**22, np.nan)  # which a leaf's buffers may now be cut from
         np.testing.assert_equal(results(), first)
+
+
+@pytest.mark.parametrize(
+    ("n", "width", "density"), [(300, 5, 1), (1300, 100, 1), (1100, 300, 1), (1100, 500, 0.01)]
+)
+def test_work_on_the_upper_half_gives_the_whole(n, width, density):
+    X, kernel, coef = table(n, width, density), js.RBF(0.7), np.sin(np.arange(n))
+    rows = DenseRows(X) if density == 1 else SplitRows.of(X)
+    K, rows = reference.gram(kernel, X), kernel.prepare(rows, None, "float64")
+    np.testing.assert_allclose(leaves.block(kernel, rows, rows, "float64"), K, atol=1e-12)
+    np.testing.assert_allclose(leaves.symmetric_product(kernel, rows, coef), K @ coef, atol=1e-10)

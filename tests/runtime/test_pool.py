@@ -14,7 +14,7 @@ from jaxsvm._solvers import phases
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-X, Y = np.random.default_rng(0).normal(size=(1800, 3)), np.arange(1800) % 6
+X, Y = np.random.default_rng(0).normal(size=(3300, 3)), np.arange(3300) % 6  # too large to batch
 X[:, 0] += Y
 USES = {
     "function": lambda: js.fit_multiclass(js.RBF(0.5), X, Y),
@@ -122,7 +122,7 @@ from jaxsvm._solvers import inner_loop
 os.sched_getaffinity = lambda _: {0, 1}
 X, y = np.random.default_rng(0).normal(size=(300, 3)), np.arange(300) % 4
 used, leaf, chosen = set(), inner_loop._leaf, jax.devices("cpu")[2]
-inner_loop._leaf = lambda *a, **k: used.update((result := leaf(*a, **k)).devices()) or result
+inner_loop._leaf = lambda *a, **k: used.update((result := leaf(*a, **k))[0].devices()) or result
 
 def check(name):
     assert used == {chosen}, (name, used)

@@ -34,7 +34,7 @@ def test_a_jitted_fit_and_its_gradient(n, for_fit, for_gradient):
 def test_the_leaves(x64):
     kernel = js.RBF(np.float64(1))
     rows = kernel.prepare(DenseRows(np.zeros((1024, 16))), None, "float32")
-    square, table = np.zeros((1024, 1024), np.float32), np.zeros((9, 1024))
+    square, table = np.zeros((1024, 1024), np.float32), inner_loop._Call.blank(1024, np.float32)
     sizes = [
         count_operations(lambda *a: inner_loop._inner_loop("plain", *a), square, table),
         count_operations(lambda *a: leaves._block_leaf("float32", *a), kernel, rows, rows),

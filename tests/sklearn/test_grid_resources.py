@@ -189,7 +189,7 @@ from sklearn.base import clone
 from jaxsvm._solvers import inner_loop
 
 used, leaf = set(), inner_loop._leaf
-inner_loop._leaf = lambda *a, **k: used.update((result := leaf(*a, **k)).devices()) or result
+inner_loop._leaf = lambda *a, **k: used.update((result := leaf(*a, **k))[0].devices()) or result
 devices, grid = jax.devices("cpu")[1:], json.loads(sys.argv[1])
 ours = clone(js.GridSearchCV(js.SVC(), grid, cv=3, devices=devices)).fit(X, LABELS)
 assert used == set(devices), used

@@ -178,7 +178,7 @@ def test_a_fused_step_has_two_reductions_and_stores_only_whole_vectors(x64):
         names = [each.primitive.name for each in step]
         assert sum(name.startswith(("reduce", "arg", "cum", "dot")) for name in names) == 2
         stored = [each.outvars[0].aval.shape for each in step if each.primitive.name == "swap"]
-        assert stored == 4 * [(128,)]
+        assert stored == 3 * [(128,)]
 
 
 def card(name, capability):

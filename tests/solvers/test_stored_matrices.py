@@ -9,6 +9,7 @@ import jaxsvm as js
 from jaxsvm._gram.dense import DenseRows
 from jaxsvm._gram.gram import Gram
 from jaxsvm._qp.dual import Dual
+from jaxsvm._runtime.device import leaf_rows
 from jaxsvm._runtime.float64 import widened_on_host
 from jaxsvm._runtime.resize import aligned_empty
 from jaxsvm._solvers import bounds, smo
@@ -65,7 +66,7 @@ def test_what_follows_the_matrix_in_memory_does_not_matter(x64):
     is_second = np.arange(n) < 3  # a group that cannot move, whose turns choose spare variables
     dual = Dual(y, np.minimum(y, 0) * ~is_second, np.maximum(y, 0) * ~is_second, [0, 0], is_second)
     for rest in (0, np.nan):
-        memory = aligned_empty((2048**2,), "float32")
+        memory = aligned_empty((leaf_rows(n) ** 2,), "float32")
         memory[:], values = rest, memory[: n * n].reshape(n, n)
         values[:] = reference.gram(js.RBF(1.0), X[:n])
         results.append(solve_block("plain", dual, np.zeros(n), 2.0, 1e-3, 10_000, values))
