@@ -103,7 +103,7 @@ def measure(name: str, library: str, options: argparse.Namespace) -> Figures:
 def describe_device(options: argparse.Namespace) -> Figures:
     import jax
 
-    from jaxsvm._solvers.fused import unsupported_device
+    from jaxsvm._runtime.device import unsupported_device
 
     return {
         "kind": jax.devices()[0].device_kind,

@@ -20,6 +20,7 @@ from jaxsvm._fit.results import Collected, Solved
 from jaxsvm._fit.sources import CompiledSource, HostSource, Report, matrix_megabytes, rows_in_memory
 from jaxsvm._fit.training import Start, Tasks, Training, conclude
 from jaxsvm._gram.inputs import in_fastest_form
+from jaxsvm._gram.multiplied import SharedProducts
 from jaxsvm._qp.status import NO_FAULT, is_failure
 from jaxsvm._runtime import pool
 from jaxsvm._runtime.device import bucket, current_device, own_share
@@ -49,6 +50,9 @@ class Group(NamedTuple):
     solver: Solver
     paths: list[Path]
     n_alike: int = 1  # how many such groups the stream has
+    products: SharedProducts | None = (
+        None  # if it has many fits of these rows, and only scores them
+    )
 
 
 class Failure(NamedTuple):
@@ -138,10 +142,13 @@ def _jobs(
     group: Group, n_threads: int, device: Any, sharding: RowSharding, report: Report
 ) -> Iterator[Callable[[], _Done] | None]:
     """Half of the budget is for stored Gram matrices, and half is shared by the running tracks."""
-    given, solver, paths, n_alike = group
+    given, solver, paths, n_alike, products = group
     with pool.float64_mode(device):
         is_cpu, budget = current_device().is_cpu, own_share(solver.megabytes)
-        rows = in_fastest_form(given.kernel, given.rows, budget, is_cpu)
+        rows = table = in_fastest_form(given.kernel, given.rows, budget, is_cpu)
+        if products and is_cpu:
+            rows, size = products.rows_for(given.kernel, table, budget / 4)
+            budget -= size
     training = given.replace(rows=rows)
     n_rows, half = len(training.y), budget / 2
     k = training.n_classes or 2
@@ -156,7 +163,10 @@ def _jobs(
     )
     if is_batched and not small_pairs.gain_from_matrix(training, len(paths), budget / n_threads):
         size = np.inf
-    store = size <= half and not sharding.axes
+    is_large = bool(n_fits * (k - 1) * n_rows >= _FEWEST_ROWS_FOR_LANES)
+    has_lanes = bool(sharding.axes) or (is_large and not is_cpu)
+    # A card computes a block sooner than the host could copy and send it.
+    store = size <= half and not sharding.axes and (is_cpu or has_lanes or not solver.takes_batches)
     if not sharding.axes:
         with pool.float64_mode(device):
             n_own = round(max(shares) * n_rows * 2 / k)
@@ -171,17 +181,18 @@ def _jobs(
 
     try:
         with pool.float64_mode(device):
-            is_large = n_fits * (k - 1) * n_rows >= _FEWEST_ROWS_FOR_LANES
             opened = training.kernel, rows, training.weight > 0, store
             source: HostSource | CompiledSource
-            if sharding.axes or (is_large and not is_cpu):
+            if has_lanes:
                 source = CompiledSource(*opened, sharding, megabytes)
             else:
-                source = HostSource(*opened, _compiled_size(training, paths, solver, n_alike))
+                source = HostSource(
+                    *opened, is_cpu * _compiled_size(training, paths, solver, n_alike)
+                )
             if rows is not given.rows:  # a split matrix does not show all its values
                 source.fault = source.fault or faults.of_rows(given.kernel, given.rows)
             is_searchable = source.fault == NO_FAULT and not RowSharding.of(training.rows, 0).axes
-            original = find_copies(training.rows, training.y) if is_searchable else None
+            original = find_copies(table, training.y) if is_searchable else None
     except Exception as error:
         yield functools.partial(_Done, [Failure(path, error) for path in paths])
         return
@@ -200,8 +211,8 @@ def _jobs(
             continue
         sizes = run.tasks.sizes()
         is_single = np.ones(len(sizes), bool)
-        if isinstance(source, HostSource) and training.n_classes and solver.takes_batches:
-            for batch, window in source.batches(run.tasks, megabytes, device):
+        if source.takes_batches and training.n_classes and solver.takes_batches:
+            for batch, window in source.batches(run.tasks, megabytes, device):  # type: ignore[union-attr]
                 is_single[batch] = False
                 job = functools.partial(solve, [_Track(run, batch)], window)
                 yield from [job, *[None] * is_alone]

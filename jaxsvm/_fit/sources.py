@@ -61,12 +61,15 @@ def rows_in_memory(kernel: Kernel, rows: Rows, n_own: int, is_stored: bool) -> i
 class HostSource:
     """NumPy keeps the books of one problem, or a batch of small ones, around compiled leaves."""
 
+    takes_batches = True
+
     def __init__(
         self, kernel: Kernel, rows: Rows, used: np.ndarray, store: bool, compiled_size: int = 0
     ) -> None:
         """Problems of about `compiled_size` rows get SMO's passes as one compiled loop."""
         # A user's matrix, or a sparse one, would be copied for every call.
-        self._compiled_size = 0 if kernel.is_precomputed or rows.is_sparse else compiled_size
+        is_copied = kernel.is_precomputed or rows.is_sparse or not rows.fits_leaves
+        self._compiled_size = 0 if is_copied else compiled_size
         self.fault, self.scales = faults.of_kernel_on_rows(kernel, rows), None
         self._of_thread = threading.local()
         if self.fault == NO_FAULT:
@@ -135,6 +138,8 @@ class CompiledSource:
 
     The lanes share half of the budget. The other half is for float64 work, which takes turns.
     """
+
+    takes_batches = False
 
     def __init__(
         self,

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from jaxsvm._gram import tiles
-from jaxsvm._gram.split import SplitRows
 from jaxsvm._gram.tiles import Tiling, slice_rows
 from jaxsvm._kernels.base import Kernel
 from jaxsvm._kernels.rows import Prepared, Rows, first_rows, map_rows
@@ -32,6 +31,8 @@ _LEAF_COLUMNS, _LEAF_ELEMENTS = 1024, 2**22  # the most of its right side, and o
 _FEW_ROWS = 8  # the height of a tile for a user's kernel and a handful of queries
 _TILE_WORK, _PACKING_ROWS = 4e4, 100  # what a tile costs besides its entries: nanoseconds and rows
 _LEAF_OVERHEAD = 6e4  # nanoseconds that NumPy may lose, since a leaf must be called and compiled
+_CARD_OVERHEAD = 1e6  # and on a card, where that is nearly all that a leaf costs
+_CARD_TILE_ROWS = 4096, 32768
 _CACHED_ENTRIES = 2**17  # in a NumPy tile of dense rows
 _SPARSE_ENTRIES = 2**18  # in a tile of sparse rows, for which each call of SciPy costs more
 _DEAR_ENTRY = 0.6  # nanoseconds
@@ -53,7 +54,7 @@ def _uses_numpy(
     n, m = len(left), len(right)
     if (
         min(n, m) <= 4 * _FEW_ROWS
-        or isinstance(left, SplitRows)
+        or not left.fits_leaves
         or kernel.is_precomputed
         or has_lost_xla()
     ):
@@ -61,7 +62,9 @@ def _uses_numpy(
     cost, (height, width) = entry_cost(kernel, left), tile()
     is_blas = kernel.is_matrix_product() and not left.is_sparse
     numpy_cost = 3 * cost if is_blas else 20 * cost
-    if is_blas and left.shape[1] > _WIDE_ROWS and current_device().is_cpu:
+    if not current_device().is_cpu:
+        return n * m * numpy_cost < _CARD_OVERHEAD
+    if is_blas and left.shape[1] > _WIDE_ROWS:
         return True
     return n * m * numpy_cost < round_up(n, height) * round_up(m, width) * cost + _LEAF_OVERHEAD
 
@@ -71,7 +74,8 @@ def _product_tile(kernel: Kernel, left: Rows, right: Rows) -> tuple[int, int]:
     if n <= 4 * _FEW_ROWS:
         return _FEW_ROWS, _LEAF_COLUMNS // 4
     if not current_device().is_cpu:
-        return _MATRIX_TILES[0][0], _LEAF_COLUMNS
+        is_tall = n > 4 * _CARD_TILE_ROWS[0] and not left.is_sparse
+        return _CARD_TILE_ROWS[is_tall], _LEAF_COLUMNS
     if left.is_sparse:  # each tile expands its columns again
         return _MATRIX_TILES[1]
 
@@ -91,7 +95,8 @@ def _product_tile(kernel: Kernel, left: Rows, right: Rows) -> tuple[int, int]:
 
 def _square_tile(cost: float) -> tuple[int, int]:
     """Where entries are dear, smaller tiles waste less at the edges and on the diagonal."""
-    size = current_device().host_working_set // (2 if cost > _DEAR_ENTRY else 1)
+    device = current_device()
+    size = device.host_working_set // (2 if device.is_cpu and cost > _DEAR_ENTRY else 1)
     return size, size
 
 

@@ -28,7 +28,7 @@ class SplitRows(Rows):
     n_features: int
     matches: float  # of the tail's columns, between two typical rows
 
-    is_sparse = True
+    is_sparse, fits_leaves = True, False
     largest_expanded_norm = SparseRows.largest_expanded_norm
 
     @classmethod

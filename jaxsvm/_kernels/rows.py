@@ -21,6 +21,7 @@ class Rows(Record):
     # Beyond this norm, ‖x‖² − 2x·z + ‖z‖² loses too many of float64's digits.
     largest_expanded_norm: ClassVar[float] = 1e4
     is_sparse: ClassVar[bool] = False
+    fits_leaves: ClassVar[bool] = True  # whether compiled code can take them
 
     @property
     def shape(self) -> tuple[int, int]:

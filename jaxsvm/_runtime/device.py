@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,9 +32,28 @@ _GPU = Device(False, 16384, 1024, 1024, 1024, 0, exact_rows=128, slice_steps=100
 
 def current_device() -> Device:
     """The profile of the device being compiled for. Either profile is correct on any device."""
+    return _CPU if platform() == "cpu" else _GPU
+
+
+def platform() -> str:
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     chosen = abstract or jax.default_device.value or jax.default_backend()
-    return _CPU if getattr(chosen, "platform", chosen) == "cpu" else _GPU
+    return getattr(chosen, "platform", chosen)
+
+
+def unsupported_device() -> str | None:
+    """The device being compiled for, if it can neither run nor interpret the fused loop."""
+    chosen = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        chosen = jax.local_devices(backend=chosen)[0]
+    if chosen.platform == "cpu":
+        return None
+    # A mesh gives only the name of its devices, which may not be in this machine.
+    name = chosen.device_kind
+    card = next((each for each in jax.local_devices() if each.device_kind == name), chosen)
+    if capability := getattr(card, "compute_capability", None):  # "9.0", or AMD's "gfx942"
+        return None if re.fullmatch(r"(9|\d\d)\.\d+", capability) else name
+    return None if re.match(r"NVIDIA G?[HB]\d", name) else name
 
 
 def chosen_device() -> Any:

@@ -16,6 +16,8 @@ _MAPS, _MAP_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _SPARE_MAPS = 3000  # the largest of our programs takes about 700
 # Higher levels take longer, and vectorise the kernels' sums over features far worse.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+# Timing rival kernels on the card takes longer than most fits, and its choices vary between runs.
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _programs: list[Any] = []
 _has_used_xla = _has_lost_xla = False
 
@@ -29,7 +31,7 @@ def program(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[
         return function(*args)
 
     for_cpu = jax.jit(traced, static_argnums=static_argnums, compiler_options=_CPU_OPTIONS)
-    for_others = jax.jit(traced, static_argnums=static_argnums)
+    for_others = jax.jit(traced, static_argnums=static_argnums, compiler_options=_GPU_OPTIONS)
     _programs.extend([for_cpu, for_others])
 
     @functools.wraps(function)

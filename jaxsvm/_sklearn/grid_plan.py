@@ -15,6 +15,7 @@ from jaxsvm._fit import faults
 from jaxsvm._fit.pipeline import Group, Path
 from jaxsvm._fit.results import Solved
 from jaxsvm._fit.training import Trained
+from jaxsvm._gram.multiplied import SharedProducts
 from jaxsvm._kernels.rows import Rows
 from jaxsvm._qp.status import Status, is_failure
 from jaxsvm._sklearn.drafts import Data, Draft, Outputs
@@ -29,6 +30,7 @@ from jaxsvm._sklearn.grid_tables import (
 )
 
 Fail = Callable[[Place, Exception], None]
+_FEWEST_TO_MULTIPLY = 8  # fits; the rows' products cost about as much as two
 _FEWEST_TO_STACK = 3  # fits; a stack needs float64, where one fit's labels need only float32
 
 
@@ -172,7 +174,12 @@ def _groups(
         formulations = [cell.draft.formulation for cell in cells]
         deliver = functools.partial(_deliver, cells[-1], [])
         groups[key].paths.append(Path(cells[0].data.targets.weight, formulations, cells, deliver))
-    return [group._replace(n_alike=n_tables * len(groups)) for group in groups.values()]
+    products = (
+        SharedProducts() if len(candidates) * len(table.splits) >= _FEWEST_TO_MULTIPLY else None
+    )
+    return [
+        each._replace(n_alike=n_tables * len(groups), products=products) for each in groups.values()
+    ]
 
 
 def _deliver(last: Cell, waiting: list[_Fit], cell: Cell, solved: Solved) -> list[Fitted]:

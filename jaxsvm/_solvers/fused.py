@@ -6,7 +6,6 @@ Its only reductions are the two searches, for i and for j: a single entry is rea
 """
 
 import functools
-import re
 from typing import Any
 
 import jax
@@ -15,24 +14,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxsvm._runtime.device import unsupported_device
 from jaxsvm._solvers.steps import MASKED, Block, Lanes, keyed_argmax, run_steps
 
 _WARPGROUP = 128  # threads; a vector's length must be a multiple of it
-
-
-def unsupported_device() -> str | None:
-    """The name of the device being compiled for, if it can neither run nor interpret the kernel."""
-    chosen = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        chosen = jax.local_devices(backend=chosen)[0]
-    if chosen.platform == "cpu":
-        return None
-    # A mesh gives only the name of its devices, which may not be in this machine.
-    name = chosen.device_kind
-    card = next((each for each in jax.local_devices() if each.device_kind == name), chosen)
-    if capability := getattr(card, "compute_capability", None):  # "9.0", or AMD's "gfx942"
-        return None if re.fullmatch(r"(9|\d\d)\.\d+", capability) else name
-    return None if re.match(r"NVIDIA G?[HB]\d", name) else name
 
 
 def solve_fused(matrix: Array, block: Block) -> tuple[Array, Array]:

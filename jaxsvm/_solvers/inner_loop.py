@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,7 +17,9 @@ from jaxsvm._runtime.device import (
     as_one_kernel,
     current_device,
     leaf_rows,
+    platform,
     round_up,
+    unsupported_device,
 )
 from jaxsvm._runtime.executors import Array, Scalar, diagonal, namespace, on_host
 from jaxsvm._runtime.programs import has_lost_xla, program
@@ -93,6 +96,12 @@ def is_plain(name: str) -> bool:
     return name == "plain" or (name == "auto" and current_device().is_cpu)
 
 
+def _prefers_fused() -> bool:
+    """Sharded fits keep the portable loop, since the fused one has run only on a single card."""
+    is_sharded = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return platform() != "cpu" and not (is_sharded or unsupported_device())
+
+
 def compile_ahead(name: str, n_rows: int) -> None:
     """Compile the float32 leaf for a matrix of that many rows, while the kernel's leaves do."""
     size = leaf_rows(n_rows if is_plain(name) else 1)
@@ -148,7 +157,7 @@ def _solve_on_host(
 
 
 def _run[T](body: Callable[[Loop, Array, Any], T], name: str, values: Array, rest: Any) -> T:
-    if name == "fused":
+    if name == "fused" or (name == "auto" and _prefers_fused()):
         from jaxsvm._solvers.fused import solve_fused  # Pallas is slow to import
 
         return body(solve_fused, values, rest)

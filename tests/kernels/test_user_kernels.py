@@ -146,7 +146,8 @@ def test_a_field_may_hold_an_equinox_module():
 
     network = equinox.nn.MLP(2, 3, 4, 1, jnp.tanh, key=jax.random.key(0))
     embed = equinox.filter_jit(lambda network: jax.vmap(network)(X))
-    by_hand = equinox.filter_grad(lambda network: objective(js.RBF(9.0), embed(network)))(network)
+    with jax.default_matmul_precision("highest"):  # or a GPU would make the reference in TF32
+        by_hand = equinox.filter_grad(lambda net: objective(js.RBF(9.0), embed(net)))(network)
     assert repr(Deep(network)) == "Deep(network=<4 arrays>)"
     for kernel in (Deep(network), js.Transformed(js.RBF(9.0), network)):
         slopes = jax.tree.leaves(jax.grad(objective)(kernel))[-4:]

@@ -91,7 +91,7 @@ def test_a_fit_on_sparse_rows_says_that_it_has_no_derivative():
         jax.eval_shape(jax.grad(objective), 1.0)
 
 
-def test_the_gradient_holds_no_square_matrix_and_skips_an_unused_objective():
+def test_the_gradient_holds_no_square_matrix_and_skips_an_unused_objective(on_cpu):
     n = 32768
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(20,), (n, 20), (n,)]]
 

@@ -27,7 +27,7 @@ def assert_full_precision(text):
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
-@pytest.mark.parametrize("inner_loop", ["auto", "fused"])
+@pytest.mark.parametrize("inner_loop", ["auto", "portable"])
 @pytest.mark.parametrize("use", ["fit and predict", "grad", "vmap"])
 def test_lowers_for_cuda(use, inner_loop):
     def fit(C, X, y):
@@ -39,7 +39,7 @@ def test_lowers_for_cuda(use, inner_loop):
         "vmap": jax.vmap(fit, (0, None, None)),
     }
     text = lower(functions[use], (3,) if use == "vmap" else (), (N, 4), (N,))
-    assert ("mosaic_gpu" in text) == (inner_loop == "fused")
+    assert ("mosaic_gpu" in text) == (inner_loop == "auto")
     assert "xla_cpu_small_call" not in text  # the mark of the CPU's own loops
     assert_full_precision(text)
 

@@ -75,7 +75,7 @@ def test_twenty_searches_use_flat_memory(compilations, array_bytes):
     assert sizes[0] == sizes[1]
 
 
-def test_each_gram_matrix_is_built_once(monkeypatch):
+def test_each_gram_matrix_is_built_once(monkeypatch, on_cpu):
     built, source = [], pipeline.HostSource
 
     def spy(kernel, rows, used, store, *rest):
@@ -115,7 +115,7 @@ def test_the_budget_is_divided_and_not_multiplied(cores, memory, n_rows, monkeyp
 
 
 @pytest.mark.parametrize("megabytes", [2, 200])
-def test_a_gram_matrix_is_stored_only_within_the_budget(megabytes, monkeypatch):
+def test_a_gram_matrix_is_stored_only_within_the_budget(megabytes, monkeypatch, on_cpu):
     rng, shapes, create = np.random.default_rng(0), [], Stored.of
     rows = rng.normal(size=(1000, 2))
     y = rows[:, 0] * rows[:, 1] + 0.1 * rng.normal(size=1000) > 0

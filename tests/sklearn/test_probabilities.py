@@ -167,7 +167,9 @@ def test_every_form_of_input_and_solver_gives_the_same(k):
         (js.SVC(max_iter=5), np.asarray, False),
     ],
 )
-def test_a_pairs_folds_give_together_what_they_give_alone(model, form, is_proven, monkeypatch):
+def test_a_pairs_folds_give_together_what_they_give_alone(
+    model, form, is_proven, monkeypatch, on_cpu
+):
     X, y, _, _ = problem(3)
     weight, from_one_block, proofs = np.arange(120) % 4, folds._from_one_block, []
 

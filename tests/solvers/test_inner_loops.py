@@ -11,7 +11,8 @@ import reference
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxsvm as js
-from jaxsvm._solvers.fused import solve_fused, unsupported_device
+from jaxsvm._runtime.device import unsupported_device
+from jaxsvm._solvers.fused import solve_fused
 from jaxsvm._solvers.portable import solve_portable
 from jaxsvm._solvers.steps import FIRST_GROUP, SECOND_GROUP, Block, solve_plain
 

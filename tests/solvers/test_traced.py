@@ -15,6 +15,7 @@ import scipy.sparse as sp
 from small_problems import PARAMETERS, fit, problem
 
 import jaxsvm as js
+from jaxsvm._runtime.device import current_device
 from jaxsvm._solvers import phases
 
 STORED, CHECKED, SHRUNK = SIZES = 300, 1100, 5200
@@ -75,7 +76,7 @@ def _fit_and_predict(kernel, X, y, C, solver):
 @pytest.mark.parametrize("n", SIZES)
 def test_an_ordinary_fit(svc, n):
     svc(KERNEL, *problem(n=n), 3.0)
-    assert (phases.FAST in seen) == (n > STORED)
+    assert (phases.FAST in seen) == (n > current_device().exact_rows)
 
 
 @pytest.mark.parametrize("n", SIZES)
