@@ -184,6 +184,8 @@ def share_out[T](compute: Callable[[Any], T], items: Sequence[Any], work: float)
         with outside_python:
             return compute(item)
 
+    if _worker.stop is not None:  # a worker has its settings already, and one core
+        return [without_turn(item) for item in items]
     n_threads = count_threads() if work > _THREADED_WORK else 1
     return map_in_order(without_turn, items, n_threads)
 
