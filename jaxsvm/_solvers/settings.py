@@ -66,8 +66,8 @@ class SMO(Solver):
     per variable and at least 20 million. `cache_size` is the working-memory budget in MB.
 
     `inner_loop` is how a working set is solved: "plain" is the loop for a CPU, "portable" suits any
-    GPU, and "fused" is one kernel for an NVIDIA Hopper card or newer. "auto" is "plain" on a CPU
-    and "portable" elsewhere. All three run on a CPU.
+    GPU, and "fused" is one kernel for an NVIDIA Hopper card or newer. "auto" is "plain" on a CPU,
+    "fused" on one such card and "portable" elsewhere. All three run on a CPU.
 
     >>> SMO(tol=1e-6, inner_loop="fused").tol
     1e-06
