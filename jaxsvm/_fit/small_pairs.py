@@ -69,7 +69,8 @@ class Window:
 
 
 def _window_rows(megabytes: float) -> float:
-    return max(2 * LARGEST_CLASS, min(_WINDOW_ROWS, (megabytes * 2**15) ** 0.5))
+    """So that both precisions take a quarter of the budget."""
+    return max(2 * LARGEST_CLASS, min(_WINDOW_ROWS, (megabytes * 2**18 / 12) ** 0.5))
 
 
 def gain_from_matrix(training: Training, n_paths: int, megabytes: float) -> bool:

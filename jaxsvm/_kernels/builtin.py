@@ -13,6 +13,7 @@ from jaxsvm._runtime.executors import Array, Scalar, namespace, on_host
 from jaxsvm._runtime.pool import usual_promotion
 
 _LARGEST_SINGLE_DISTANCE = 3e5
+_SINGLE_GAMMAS = 1e-30, 1e28
 Gamma = float | Array  # one value, or one for each feature
 
 
@@ -84,7 +85,15 @@ class Additive(Kernel):
 
     def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
         sizes = self._sizes(rows.shifted(centre if self.is_stationary else None))
-        return self.link_rounding(sizes, limit)
+        return self._unless_beyond_float32(self.link_rounding(sizes, limit), limit)
+
+    def _unless_beyond_float32(self, rounding: Array, limit: Array) -> Array:
+        """No bound holds for the fast form if float32 would lose γ, or the terms that it scales."""
+        gamma, (least, most) = getattr(self, "gamma", 1.0), _SINGLE_GAMMAS
+        is_lost = namespace(gamma).any((gamma != 0) & ((gamma < least) | (gamma > most)))
+        if on_host(is_lost) and not is_lost:
+            return rounding
+        return namespace(rounding, is_lost).where(is_lost & (limit == np.inf), np.inf, rounding)
 
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.04 * width
@@ -267,7 +276,8 @@ class ANOVA(Additive):
     def rounding(self, rows: Rows, centre: Array | None, limit: Array) -> Array | None:
         sizes, width = rows.shifted(centre).total(abs, self._weights(rows) ** 0.5), rows.shape[1]
         terms = width + namespace(sizes).fmin(sizes, limit)
-        return (self.degree + 1) * terms * np.float64(width) ** (self.degree - 1)
+        rounding = (self.degree + 1) * terms * np.float64(width) ** (self.degree - 1)
+        return self._unless_beyond_float32(rounding, limit)
 
     def entry_cost(self, width: int) -> float:
         return 0.3 + 0.2 * width

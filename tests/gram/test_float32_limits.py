@@ -51,3 +51,17 @@ def test_sparse_queries_to_a_small_model_are_made_dense_within_the_budget():
 def test_a_mirrored_matrix_repeats_bit_for_bit(x64, on_cpu):
     X = np.random.default_rng(0).normal(size=(560, 3000))
     assert len({np.asarray(js.gram(js.RBF(1 / 3000), X)).tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e-19, 1e19, 1e22, 1e30])
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+@pytest.mark.parametrize("n_classes", [2, 5])
+def test_a_gamma_beyond_float32_gives_the_model_of_ordinary_units(scale, kernel, n_classes):
+    random, y = np.random.default_rng(0), np.arange(300) % n_classes
+    X = random.normal(size=(300, 4)) + random.normal(size=(5, 4))[y]
+    queries = random.normal(size=(4000, 4))
+    model = js.SVC(C=10, kernel=kernel, decision_function_shape="ovo", tol=1e-5)
+    expected = model.fit(X, y).decision_function(queries), model.predict(queries)
+    model.fit(X * scale, y)
+    np.testing.assert_allclose(model.decision_function(queries * scale), expected[0], atol=0.02)
+    assert np.mean(model.predict(queries * scale) == expected[1]) > 0.998

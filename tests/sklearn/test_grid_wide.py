@@ -57,8 +57,8 @@ def test_sparse_rows(tables):
 
 @pytest.mark.parametrize(
     ("offsets", "scale"),
-    [(1e7, 1), (1e7 * (np.arange(150) % 2)[:, None], 1), (0, 1e-120)],
-    ids=["far from the origin", "two far clusters", "tiny"],
+    [(1e7, 1), (1e7 * (np.arange(150) % 2)[:, None], 1), (0, 1e-120), (0, 1e30)],
+    ids=["far from the origin", "two far clusters", "tiny", "huge"],
 )
 def test_hard_scales_give_the_scores_of_separate_fits(offsets, scale, tables):
     """LIBSVM's own distances cancel here."""
